@@ -13,7 +13,12 @@ COMMANDS = {
     "run": "run one experiment, or resume it",
     "data": "prepare a data set and partition it among clients",
     "list": "show the algorithms, models or data sets",
+    "sweep": "tune and run a grid of experiments",
+    "report": "make tables, plots and a web page from result files",
     "plot": "draw accuracy, AUC and loss curves from result files",
+    "vertical": "train on columns that different parties hold",
+    "nas": "search for an architecture, or train one",
+    "doctor": "check that this machine can run experiments",
 }
 
 
@@ -25,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if command in ("-h", "--help"):
             print(
                 "usage: flcore COMMAND [--help]\n",
-                *(f"  {name:6}{text}" for name, text in COMMANDS.items()),
+                *(f"  {name:10}{text}" for name, text in COMMANDS.items()),
                 sep="\n",
             )
         elif command == "--version":
