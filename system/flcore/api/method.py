@@ -1,14 +1,14 @@
 """How a method describes itself."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from flcore.api.client import Client
 from flcore.api.party import Part
 from flcore.api.server import Server
 from flcore.data.spec import DataSpec
-from flcore.models import Model
+from flcore.models import Architecture, Model
 from flcore.names import Registry
 from flcore.options import Options
 
@@ -32,6 +32,12 @@ class Method:
     """Its maths assumes plain SGD, so another `--optimizer` is refused."""
     scheduled: bool = False
     """Its rounds depend on `-gr`, so a shorter run is not the start of a longer one."""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """Its own defaults for the flags of every run, by long name."""
+    model: Callable[[Any], Architecture] | None = None
+    """The model that it makes from its options, in place of `-m`."""
+    variant: Callable[[Any], Mapping[str, Any]] | None = None
+    """The fields above that its options change, such as `personal`."""
 
     paper: str = ""
     sends: str = ""
@@ -39,6 +45,9 @@ class Method:
     departures: tuple[str, ...] = ()
     """Where it differs from its paper."""
     unlike_pfllib: tuple[str, ...] = ()
+
+    def under(self, options: Options) -> "Method":
+        return replace(self, **self.variant(options)) if self.variant else self
 
 
 METHODS: Registry[Method] = Registry("algorithm")
