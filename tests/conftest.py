@@ -26,7 +26,7 @@ def killer():
     """A function that starts a run with the given flags and kills it partway."""
     root = Path(__file__).parents[1]
     environment = os.environ | {
-        "PYTHONPATH": str(root / "system"),
+        "PYTHONPATH": os.pathsep.join(map(str, [root / "system", root])),
         "OMP_NUM_THREADS": "1",
         "CUDA_VISIBLE_DEVICES": "",
     }

@@ -3,6 +3,10 @@
 import numpy as np
 from torch import nn
 
+from flcore.models import Model
+from flcore.models.layers.conv import Conv2d, ConvPoolReLU
+from flcore.models.layers.norm import BatchNorm2d
+
 CLASSES = 3
 
 
@@ -20,6 +24,25 @@ class Tiny(nn.Module):
 
 def tiny_with_batch_norm():
     return Tiny(batch_norm=True)
+
+
+def small_cnn():
+    """The layers of `CNN`, at a hundredth of its size."""
+    convolutions = ConvPoolReLU(1, 4, 5, 2), ConvPoolReLU(4, 8, 5, 2)
+    base = nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(32, 16), nn.ReLU())
+    return Model(base, nn.Linear(16, CLASSES), 16)
+
+
+class _Residual(nn.Sequential):
+    def forward(self, x):
+        return (super().forward(x) + x).relu_()
+
+
+def small_resnet():
+    """The layers of `ResNet20`, in one block."""
+    stem = Conv2d(1, 8, 3, 2, padding=1, bias=False), BatchNorm2d(8), nn.ReLU(inplace=True)
+    block = _Residual(Conv2d(8, 8, 3, padding=1, bias=False), BatchNorm2d(8))
+    return Model(nn.Sequential(*stem, block, nn.AdaptiveAvgPool2d(1), nn.Flatten()), nn.Linear(8, CLASSES), 8)
 
 
 def _vectors(rng, labels):
@@ -64,7 +87,12 @@ SETUPS = {
     "batch_norm": {"dataset": clients("image", TEN_SIZES), "model": "ResNet20"},
     "text": {"dataset": clients("text", TEN_SIZES), "model": "LSTM", "feature_dim": 8},
 }
-"""Built-in models only, so that a pool's workers are reused from one test to the next."""
+
+SMALL_SETUPS = SETUPS | {
+    "image": SETUPS["image"] | {"model": small_cnn},
+    "batch_norm": SETUPS["batch_norm"] | {"model": small_resnet},
+}
+"""For checks that run once for every method."""
 
 SHORTER = {"server_epochs": 3, "virtual_samples": 8, "fine_tuning_epochs": 1}
 """Method flags whose defaults are too long for a test."""

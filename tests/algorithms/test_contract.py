@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 
 import flcore
 from flcore.algorithms import METHODS
+from flcore.planning import plan
 from flcore.trees import tensors
 from tests import cards, toys
 from tests.comparing import assert_same_run, log_of, run
@@ -20,13 +22,20 @@ every_method = pytest.mark.parametrize("method", BUILT_IN, ids=lambda method: me
 PARTIAL = {"join_ratio": 0.3, "client_drop_rate": 0.3, "learning_rate_decay": True}
 
 
+@pytest.fixture(autouse=True)
+def _without_fixed_costs(monkeypatch):
+    """Nobody edits the toy models between runs, so workers can be reused; and no test cuts the power."""
+    monkeypatch.setattr("flcore.experiment.plan", lambda *given: replace(plan(*given), is_built_in=True))
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)
+
+
 def flags_for(method, setup, **more):
     common = {"algorithm": method.name, "device": "cpu", "batch_size": 4, "global_rounds": 3}
     if method.name == "Centralized":  # It has no uploads to lose, and refuses the flag.
         more.pop("client_drop_rate", None)
     if method.name == "CFL":  # So that clusters split within these few rounds.
         more |= {"warmup_rounds": 1, "eps1": 100}
-    return toys.SETUPS[setup] | toys.short_flags(method) | common | more
+    return toys.SMALL_SETUPS[setup] | toys.short_flags(method) | common | more
 
 
 @every_method
