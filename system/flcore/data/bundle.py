@@ -125,6 +125,11 @@ class Bundle:
         # A plain view indexes several times faster than the memmap subclass.
         return np.asarray(np.load(self.folder / f"{name}.npy", mmap_mode="r", allow_pickle=False))
 
+    def files(self) -> dict[str, Path]:
+        """Under the names that they would have once published."""
+        names = (MANIFEST, *(f"{name}.npy" for name in self._files))
+        return {f"{self.hash}/{name}": self.folder / name for name in names}
+
     def verified(self) -> "Bundle":
         """Check every file; only one that was touched since it was written is read through."""
         for name, written in self._files.items():

@@ -3,7 +3,8 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 
@@ -40,6 +41,15 @@ class MemoryData:
         if self.spec.kind == "text":
             x = np.ascontiguousarray(x[:, : (x != PADDING).sum(axis=1).max(initial=1)])
         return x, self.y[rows]
+
+    def labels(self, client: int, split: Split) -> np.ndarray:
+        return self.y[self.partition.rows(client, SPLITS.index(split))]
+
+    def files(self) -> dict[str, Path]:
+        return {}
+
+    def relocated(self, folder: Path) -> Self:
+        return self
 
 
 def from_clients(clients: Sequence[Any], name: str = "Custom", seed: int = 0) -> FederatedData:

@@ -9,11 +9,11 @@ import numpy as np
 
 from flcore.data.bundle import digest_of, draft_folder
 from flcore.data.partition import Partition
+from flcore.data.prepared import PARTITION, PreparedData
 from flcore.data.raw import reading
 from flcore.data.samples import PIXEL_RANGES, SPLITS, Pixels, Samples, Say, Texts, narrowed, offsets_of
 from flcore.data.spec import PADDING
 from flcore.data.splitting import VALIDATION
-from flcore.data.stored import PARTITION, StoredData
 from flcore.data.summary import label_counts
 from flcore.data.unpickle import load_plain
 from flcore.errors import UsageError
@@ -141,7 +141,7 @@ def _as_floats(x: np.ndarray, scale: float, offset: float) -> np.ndarray:
     return x.astype(np.float32) * np.float32(scale) + np.float32(offset)
 
 
-def export_folder(data: StoredData, folder: Path, say: Say) -> None:
+def export_folder(data: PreparedData, folder: Path, say: Say) -> None:
     """Validation samples go back among the training samples, since PFLlib has no place for them."""
     if _config(folder).get("partition_hash") == data.partition_hash:
         say(f"{folder} already holds this partition.")
@@ -154,7 +154,7 @@ def export_folder(data: StoredData, folder: Path, say: Say) -> None:
         CHARACTERS + 1,
     )
     held: list[dict[int, int]] = [{} for _ in range(data.num_clients)]
-    for client, _split, label, count in label_counts(data).tolist():
+    for client, _split, label, count in label_counts(data, data.num_clients).tolist():
         held[client][label] = held[client].get(label, 0) + count
     config = {
         "num_clients": data.num_clients,
@@ -186,7 +186,7 @@ def export_folder(data: StoredData, folder: Path, say: Say) -> None:
         say(f"PFLlib needs {word!r} in that folder's name, and -vs {size}.")
 
 
-def _exported(x: np.ndarray, data: StoredData, is_characters: bool) -> np.ndarray:
+def _exported(x: np.ndarray, data: PreparedData, is_characters: bool) -> np.ndarray:
     if data.spec.kind != "text":
         return _as_floats(x, data.spec.scale, data.spec.offset)
     width = data.spec.shape[0]

@@ -10,12 +10,13 @@ from flcore.data import pfllib
 from flcore.data.bundle import Bundle, DamagedError, draft_folder, intact_bundle, publish
 from flcore.data.ingest import Receipt, ingest
 from flcore.data.partition import make_partition
+from flcore.data.prepared import PARTITION, set_aside_place
 from flcore.data.samples import Say
 from flcore.data.settings import Settings
 from flcore.data.sources import DATASETS
 from flcore.data.sources.registry import Source
 from flcore.data.store import STORE, write_store
-from flcore.data.stored import PARTITION, StoredData, set_aside_place, write_partition
+from flcore.data.stored import StoredData, write_partition
 from flcore.data.summary import describe, write_summary
 from flcore.errors import UsageError
 from flcore.names import fold, unknown_name

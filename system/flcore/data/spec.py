@@ -1,6 +1,7 @@
 """What the engine and the models know of a data set."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol
 
 if TYPE_CHECKING:
@@ -51,3 +52,12 @@ class FederatedData(Protocol):
 
         Samples are uint8 or float32 in `spec.shape`, or int64 token ids padded to the client's longest text.
         """
+
+    def labels(self, client: int, split: Split) -> "np.ndarray":
+        """The labels that `load` gives, without reading the samples."""
+
+    def files(self) -> dict[str, Path]:
+        """Every file that it reads, by a relative name. Equal names mean equal samples, in any data set."""
+
+    def relocated(self, folder: Path) -> "FederatedData":
+        """The same data, reading `folder / name` for each of `files`. They need not be there until then."""

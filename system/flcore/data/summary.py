@@ -5,14 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
+from flcore.data.prepared import PreparedData
 from flcore.data.samples import SPLITS
-from flcore.data.stored import StoredData
 
+MOST_CLIENTS_COUNTED = 10_000
 MOST_CLIENTS_DRAWN = 200
 MOST_CLASSES_NAMED = 20
 
 
-def describe(data: StoredData) -> str:
+def describe(data: PreparedData) -> str:
     sizes = {split: data.sizes(split) for split in SPLITS}
     totals = ", ".join(f"{each.sum():,} {split}" for split, each in sizes.items() if each.any())
     whole = np.sum(list(sizes.values()), axis=0)
@@ -28,23 +29,22 @@ def describe(data: StoredData) -> str:
     )
 
 
-def label_counts(data: StoredData) -> np.ndarray:
-    """Rows of client, split, label and count, without the counts that are zero."""
-    client, split = data.partition.cells()
-    shape = (data.num_clients, len(SPLITS), data.spec.num_classes)
-    cells, counts = np.unique(
-        np.ravel_multi_index((client, split, data.all_labels()), shape), return_counts=True
-    )
-    return np.column_stack([*np.unravel_index(cells, shape), counts])
+def label_counts(data: PreparedData, clients: int) -> np.ndarray:
+    """Rows of client, split, label and count for the first clients, without the counts that are zero."""
+    labels = [data.labels(client, split) for client in range(clients) for split in SPLITS]
+    cell = np.repeat(np.arange(len(labels)), [len(each) for each in labels])
+    classes = data.spec.num_classes
+    found, counts = np.unique(cell * classes + np.concatenate(labels), return_counts=True)
+    return np.column_stack([*np.unravel_index(found, (clients, len(SPLITS), classes)), counts])
 
 
-def write_summary(data: StoredData, folder: Path) -> None:
-    counts = label_counts(data)
+def write_summary(data: PreparedData, folder: Path) -> None:
+    counts = label_counts(data, min(data.num_clients, MOST_CLIENTS_COUNTED))
     client, split, label, count = counts.T
     table = {"client": client, "split": np.array(SPLITS, object)[split], "label": label, "count": count}
     table["class"] = np.array(data.classes, object)[label]
-    if data.partition.names is not None:
-        table["client_name"] = data.partition.names[client]
+    if data.client_names is not None:
+        table["client_name"] = data.client_names[client]
     with (folder / "counts.csv").open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         writer.writerow(table)
@@ -52,7 +52,7 @@ def write_summary(data: StoredData, folder: Path) -> None:
     _draw(data, counts[client < MOST_CLIENTS_DRAWN], folder / "labels.png")
 
 
-def _draw(data: StoredData, counts: np.ndarray, path: Path) -> None:
+def _draw(data: PreparedData, counts: np.ndarray, path: Path) -> None:
     from matplotlib import colormaps
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator

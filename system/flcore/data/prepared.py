@@ -1,0 +1,90 @@
+"""What every data set under the data folder has in common."""
+
+import copy
+from abc import ABC, abstractmethod
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from flcore.data.bundle import Bundle
+from flcore.data.samples import SPLITS
+from flcore.data.settings import Settings
+from flcore.data.shifts import shift_features, shift_labels
+from flcore.data.spec import DataSpec, Split
+
+PARTITION = "partition"
+
+
+def spec_of(meta: dict[str, Any]) -> DataSpec:
+    return DataSpec(**meta["spec"] | {"shape": tuple(meta["spec"]["shape"])})
+
+
+def set_aside_place(folder: Path, partition_hash: str) -> Path:
+    """Where the partition in `folder` goes when another takes its name."""
+    return folder.parent.with_name(f"{folder.parent.name}-{partition_hash[:8]}") / PARTITION
+
+
+class PreparedData(ABC):
+    """Pickles as a few paths and names; each process maps the files when it first needs them."""
+
+    num_clients: int
+
+    def __init__(self, name: str, bundle: Bundle) -> None:
+        self.name = name
+        self.folder = bundle.folder
+        self.spec = spec_of(bundle.meta)
+        self.settings = Settings(**bundle.meta["settings"])
+        self.partition_hash = bundle.hash
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            key: value
+            for key, value in vars(self).items()
+            if not isinstance(getattr(type(self), key, None), cached_property)
+        }
+
+    @property
+    @abstractmethod
+    def classes(self) -> list[str]: ...
+
+    @property
+    def client_names(self) -> np.ndarray | None:
+        return None
+
+    @abstractmethod
+    def sizes(self, split: Split) -> np.ndarray: ...
+
+    @abstractmethod
+    def _unshifted(self, client: int, split: int) -> tuple[np.ndarray, np.ndarray]: ...
+
+    def _unshifted_labels(self, client: int, split: int) -> np.ndarray:
+        return self._unshifted(client, split)[1]
+
+    def labels(self, client: int, split: Split) -> np.ndarray:
+        return self._as_seen_by(client, self._unshifted_labels(client, SPLITS.index(split)))
+
+    def load(self, client: int, split: Split) -> tuple[np.ndarray, np.ndarray]:
+        place = SPLITS.index(split)
+        x, y = self._unshifted(client, place)
+        return shift_features(x, client, self.num_clients, place, self.settings), self._as_seen_by(client, y)
+
+    def files(self) -> dict[str, Path]:
+        return self._bundle().files()
+
+    def relocated(self, folder: Path) -> Self:
+        moved = copy.copy(self)
+        moved.folder = folder / self.partition_hash
+        return moved
+
+    def _as_seen_by(self, client: int, labels: np.ndarray) -> np.ndarray:
+        classes = self.spec.num_classes
+        return shift_labels(labels.astype(np.int64), client, self.num_clients, classes, self.settings)
+
+    def _bundle(self) -> Bundle:
+        bundle = Bundle(self.folder)
+        if bundle.hash != self.partition_hash:
+            # The data set was partitioned anew while a run was using it.
+            return Bundle(set_aside_place(self.folder, self.partition_hash))
+        return bundle
