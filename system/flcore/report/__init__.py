@@ -1,0 +1,1 @@
+"""Tables, figures and a web page from result files; docs/reports.md describes them."""

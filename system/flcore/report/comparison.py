@@ -1,0 +1,121 @@
+"""Lines side by side: their estimates, their differences and their order."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from flcore.names import fold, unknown_name
+from flcore.report.grouping import Line
+from flcore.report.measures import (
+    BEST_ON_TEST,
+    TABLES,
+    WORSE_OFF,
+    Column,
+    accuracy,
+    measures,
+    share_worse_off,
+)
+from flcore.report.statistics import CONFIDENCE, Estimate, difference, estimate
+
+BASELINES = ("Majority", "Local", "FedAvg", "FedAvg-FT")
+
+
+@dataclass(frozen=True)
+class Choices:
+    at: str = "final"
+    best_on_test: bool = False
+    target: float | None = None
+    baseline: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    line: Line
+    accuracy: Estimate | None
+    """At the round that the report is about."""
+    values: dict[Column, Estimate]
+    rank: int | None = None
+    is_tied: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    title: str
+    rows: list[Row]
+    """The best first."""
+    columns: list[Column]
+    """Those that some row has a value for."""
+    notes: list[str]
+    at: str
+
+
+def baseline_among(lines: Sequence[Line], asked: str | None = None) -> str | None:
+    present = {fold(line.algorithm): line.algorithm for line in lines}
+    if asked and fold(asked) not in present:
+        raise unknown_name("--baseline", asked, present.values())
+    return next(
+        (present[fold(name)] for name in (asked, "Local", "FedAvg") if fold(name or "") in present), None
+    )
+
+
+def compare(title: str, lines: Sequence[Line], choices: Choices) -> Comparison:
+    per_run = measures(choices.best_on_test, choices.target)
+    gain = Column("difference", f"Minus {choices.baseline}", "accuracy", is_signed=True)
+    rows = []
+    for line in lines:
+        values = {column: estimate(map(of, line.finished.values())) for column, of in per_run.items()}
+        if choices.baseline and (baseline := line.counterpart(lines, choices.baseline)):
+            values[gain] = difference(_by_seed(line), _by_seed(baseline))
+        if local := line.counterpart(lines, "Local"):
+            values[WORSE_OFF] = estimate(
+                share_worse_off(run, local.finished.get(seed)) for seed, run in line.finished.items()
+            )
+        known = {column: value for column, value in values.items() if value}
+        rows.append(Row(line, estimate(_by_seed(line).values()), known))
+    columns = [
+        column
+        for column in sorted([*per_run, gain, WORSE_OFF], key=lambda each: list(TABLES).index(each.table))
+        if any(column in row.values and (row.values[column].mean or column.is_share) for row in rows)
+        or (column.key == "round_to_target")
+    ]
+    return Comparison(title, _ranked(rows), columns, _notes(rows, columns, choices), choices.at)
+
+
+def _by_seed(line: Line) -> dict[int, float]:
+    scores = {seed: accuracy(run) for seed, run in line.finished.items()}
+    return {seed: score for seed, score in scores.items() if not math.isnan(score)}
+
+
+def _ranked(rows: list[Row]) -> list[Row]:
+    """Going down, a new rank starts at the first row that is clearly behind one of the current rank."""
+    rows = sorted(rows, key=lambda row: row.line.label.casefold())
+    rows.sort(key=lambda row: (row.line.has_failures, -row.accuracy.mean if row.accuracy else math.inf))
+    scores = {row: _by_seed(row.line) for row in rows if not row.line.has_failures}
+    tiers: list[list[Row]] = [[]]
+    for row in (row for row, seeds in scores.items() if len(seeds) > 1):
+        gaps = (difference(scores[ahead], scores[row]) for ahead in tiers[-1])
+        if not all(gap and gap.could_be_zero for gap in gaps):
+            tiers.append([])
+        tiers[-1].append(row)
+    ranked: dict[Row, Row] = {}
+    for tier in tiers:
+        ranked |= {row: replace(row, rank=len(ranked) + 1, is_tied=len(tier) > 1) for row in tier}
+    return [ranked.get(row, row) for row in rows]
+
+
+def _notes(rows: list[Row], columns: list[Column], choices: Choices) -> list[str]:
+    when = "the final round" if choices.at == "final" else "the round chosen on validation data"
+    counts = {row.accuracy.count for row in rows if row.accuracy}
+    notes = {
+        f"Order and figures are for {when}, unless a heading says otherwise.": True,
+        f"Each is a mean over seeds ± its {CONFIDENCE:.0%} interval. A difference whose interval holds "
+        "0 is a tie, and rows that share a rank (=) are all tied.": max(counts, default=0) > 1,
+        "A row with one run has no interval and no rank: its place may be chance.": 1 in counts,
+        "Runs that did not finish are counted but not averaged. A row with a diverged or failed run is "
+        "listed last, unranked.": any(len(row.line.finished) < len(row.line.runs) for row in rows),
+        "The best figure was picked on test data, as PFLlib's is, so it is too high. Its ± is the population "
+        "standard deviation.": BEST_ON_TEST in columns,
+        "PFLlib's files hold no settings: they are averaged where folder, data set, method and goal agree, "
+        "and their evaluations are counted as rounds.": any(row.line.runs[0].is_pfllibs for row in rows),
+    }
+    return [note for note, applies in notes.items() if applies]

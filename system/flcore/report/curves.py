@@ -1,0 +1,55 @@
+"""A line's seeds as one curve, and which curves fit in one picture."""
+
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from flcore.report.comparison import BASELINES, Comparison, Row
+from flcore.report.grouping import Line
+from flcore.report.measures import COSTS, SCORES
+
+COLOURS = (
+    *("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"),
+    *("#332288", "#882255", "#999933", "#8c564b", "#117733", "#aa4499"),
+)
+"""From Okabe and Ito's and Tol's palettes, which colour-blind readers can tell apart."""
+MOST_LINES = len(COLOURS)
+
+
+@dataclass(frozen=True)
+class Band:
+    mean: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+def label_of(line: Line) -> str:
+    return line.label if len(line.finished) == len(line.runs) else f"{line.label}: {line.tally}"
+
+
+def bands(line: Line, most_points: int | None = None) -> dict[str, Band]:
+    """Each cost and score over the rounds that all seeds have. Unfinished runs stand in if none finished."""
+    runs = list(line.finished.values()) or [run for run in line.runs if len(run.series["round"])]
+    if not runs:
+        return {}
+    rounds = reduce(np.intersect1d, (run.series["round"] for run in runs))
+    if most_points and len(rounds) > most_points:
+        rounds = rounds[np.linspace(0, len(rounds) - 1, most_points).round().astype(int)]
+    rows = [np.searchsorted(run.series["round"], rounds) for run in runs]
+    found = {}
+    for name, quantity in (COSTS | SCORES).items():
+        if len(rounds) and all(quantity.key in run.series for run in runs):
+            seeds = quantity.scale * np.array(
+                [run.series[quantity.key][own] for run, own in zip(runs, rows, strict=True)]
+            )
+            found[name] = Band(seeds.mean(axis=0), seeds.min(axis=0), seeds.max(axis=0))
+    return found
+
+
+def featured(comparison: Comparison, most: int) -> list[Row]:
+    """All rows if they fit, and otherwise the best of each baseline and the best of the rest."""
+    best_of = {row.line.algorithm: row for row in reversed(comparison.rows)}
+    baselines = [best_of[name] for name in BASELINES if name in best_of][: most - 1]
+    kept = list(dict.fromkeys([*baselines, *comparison.rows]))[:most]
+    return [row for row in comparison.rows if row in kept]

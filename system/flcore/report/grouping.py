@@ -1,0 +1,152 @@
+"""Which runs are averaged, which are compared, and what each group is called."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from flcore.config import Config
+from flcore.names import unknown_name
+from flcore.report.runs import Run
+
+Settings = Mapping[str, Any]
+
+_SHORT = {"local_learning_rate": "lr", "global_rounds": "rounds", "batch_size": "batch"}
+_LAST_RESORT = ("partition", "method_code", "model_code", "folder")
+"""Named only where nothing more readable tells two groups apart."""
+
+
+@dataclass(frozen=True, eq=False)
+class Line:
+    """The seeds of one experiment: a row of a table, and a curve."""
+
+    label: str
+    runs: Sequence[Run]
+
+    @property
+    def settings(self) -> Settings:
+        return self.runs[0].settings
+
+    @property
+    def algorithm(self) -> str:
+        return str(self.settings["algorithm"])
+
+    @cached_property
+    def finished(self) -> dict[int, Run]:
+        return {run.seed: run for run in self.runs if run.status == "finished"}
+
+    @property
+    def has_failures(self) -> bool:
+        return any(run.status in ("diverged", "failed") for run in self.runs)
+
+    @property
+    def tally(self) -> str:
+        others = Counter(run.status for run in self.runs if run.status != "finished")
+        listed = ", ".join(f"{count} {status}" for status, count in sorted(others.items()))
+        return f"{len(self.finished)} of {len(self.runs)} ({listed})" if others else str(len(self.runs))
+
+    def counterpart(self, lines: Iterable["Line"], algorithm: str) -> "Line | None":
+        """The one line of that method, on the same partition, whose settings are nearest to this one's."""
+        by_distance = defaultdict(list)
+        for line in lines:
+            if line.algorithm == algorithm and line.finished and _data_of(line) == _data_of(self):
+                differing = {name for name, _ in line.settings.items() ^ self.settings.items()}
+                by_distance[len(differing & Config.fields().keys())].append(line)
+        nearest = by_distance[min(by_distance, default=0)]
+        return nearest[0] if len(nearest) == 1 and self.algorithm != algorithm else None
+
+
+def _data_of(line: Line) -> tuple[Any, ...]:
+    return line.settings["dataset"], line.settings.get("partition")
+
+
+def grouped(
+    runs: Sequence[Run], split_by: Sequence[str], warn: Callable[[str], None]
+) -> dict[str, list[Line]]:
+    """Each comparison's lines, by its title."""
+    known = {name for run in runs for name in run.settings} | Config.fields().keys()
+    for name in set(split_by) - known:
+        raise unknown_name("--split-by setting", name, known)
+    keys = [*split_by, *["partition"] * ("dataset" in split_by), "stage"]
+    comparisons: dict[tuple[Any, ...], dict[frozenset[Any], list[Run]]] = defaultdict(dict)
+    for run in runs:
+        experiments = comparisons[tuple(run.settings.get(name) for name in keys)]
+        experiments.setdefault(frozenset(run.settings.items()), []).append(run)
+    headings = [dict(zip(keys, values, strict=True)) for values in comparisons]
+    titles = _distinct([_title(heading) for heading in headings], headings)
+    return {
+        title: _lines([_one_a_seed(seeds, warn) for seeds in experiments.values()])
+        for title, experiments in sorted(zip(titles, comparisons.values(), strict=True), key=lambda p: p[0])
+    }
+
+
+def _one_a_seed(runs: list[Run], warn: Callable[[str], None]) -> list[Run]:
+    """A copy of a run is no further evidence, and would narrow the interval."""
+    kept: dict[int, Run] = {}
+    for run in sorted(runs, key=lambda run: (run.seed, run.status != "finished")):
+        if kept.setdefault(run.seed, run) is not run:
+            warn(f"Skipped {run.path}: it has the settings and the seed of {kept[run.seed].path}.")
+    return list(kept.values())
+
+
+def _title(heading: Settings) -> str:
+    plain = {"dataset": "{}", "model": "{}", "algorithm": "{}", "stage": "{} trials"}
+    parts = [
+        plain[name].format(value) if name in plain else spelled({name: value})
+        for name, value in heading.items()
+        if value is not None and name not in _LAST_RESORT
+    ]
+    return ", ".join(parts) or "All runs"
+
+
+def _lines(experiments: list[list[Run]]) -> list[Line]:
+    everyone = [runs[0].settings for runs in experiments]
+    # PFLlib's files say nothing of their settings, which is not to say that they differ.
+    ours = [runs[0].settings for runs in experiments if not runs[0].is_pfllibs]
+    general = (_varying(ours) & Config.fields().keys()) | (_varying(everyone) & {"dataset"})
+    of_method = defaultdict(list)
+    for runs in experiments:
+        of_method[runs[0].settings["algorithm"], runs[0].is_pfllibs].append(runs[0].settings)
+    shown = {
+        method: (general | _varying(peers)) - {"algorithm", *_LAST_RESORT}
+        for method, peers in of_method.items()
+    }
+    labels = []
+    for run, *_ in experiments:
+        names = shown[run.settings["algorithm"], run.is_pfllibs]
+        details = [spelled({name: value}) for name, value in _switched_on(run.settings) if name in names]
+        details += ["PFLlib"] * (run.is_pfllibs and bool(ours))
+        labels.append(f"{run.settings['algorithm']}" + f" ({', '.join(details)})" * bool(details))
+    return [Line(label, runs) for label, runs in zip(_distinct(labels, everyone), experiments, strict=True)]
+
+
+def _switched_on(settings: Settings) -> Iterator[tuple[str, Any]]:
+    """Without the general settings that are off, as they are by default."""
+    for name, value in settings.items():
+        if not (value in (0, "none") and name in Config.fields() and Config.fields()[name].default == value):
+            yield name, value
+
+
+def _varying(groups: Sequence[Settings]) -> set[str]:
+    names = {name for settings in groups for name in settings}
+    return {name for name in names if len({settings.get(name) for settings in groups}) > 1}
+
+
+def _distinct(names: list[str], groups: Sequence[Settings]) -> list[str]:
+    namesakes = defaultdict(list)
+    for name, settings in zip(names, groups, strict=True):
+        namesakes[name].append(settings)
+    telling = {name: sorted(_varying(each)) for name, each in namesakes.items()}
+    details = (
+        spelled({key: settings[key] for key in telling[name] if settings.get(key) is not None})
+        for name, settings in zip(names, groups, strict=True)
+    )
+    return [f"{name} [{detail}]" if detail else name for name, detail in zip(names, details, strict=True)]
+
+
+def spelled(settings: Settings) -> str:
+    return ", ".join(
+        f"{_SHORT.get(name, name)}={f'{value:g}' if isinstance(value, float) else value}"
+        for name, value in settings.items()
+    )

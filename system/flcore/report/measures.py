@@ -1,0 +1,119 @@
+"""What is reported of one run. NaN stands for what its file does not hold."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from flcore.report.runs import Run, chosen_on_validation
+
+
+@dataclass(frozen=True)
+class Column:
+    key: str
+    heading: str
+    table: str
+    is_share: bool = True
+    """Shown in percent, with its interval."""
+    is_signed: bool = False
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """A series that can be drawn."""
+
+    key: str
+    label: str
+    scale: float = 1.0
+
+
+COSTS = {
+    "round": Quantity("round", "Round"),
+    "seconds": Quantity("seconds", "Wall time, s"),
+    "virtual_time": Quantity("virtual_time", "Simulated time, s"),
+    "bytes": Quantity("bytes", "Traffic, MB", 1e-6),
+    "steps": Quantity("steps", "Steps"),
+}
+SCORES = {
+    "accuracy": Quantity("rs_test_acc", "Test accuracy, %", 100),
+    "validation": Quantity("rs_val_acc", "Validation accuracy, %", 100),
+    "balanced": Quantity("rs_test_balanced_acc", "Balanced test accuracy, %", 100),
+    "auc": Quantity("rs_test_auc", "Test AUC, %", 100),
+    "loss": Quantity("rs_train_loss", "Training loss"),
+}
+TABLES = {"accuracy": "Test accuracy, %", "clients": "Across clients, %", "cost": "Cost"}
+
+Measure = Callable[[Run], float]
+
+
+def _entry(run: Run, key: str, row: int | None) -> float:
+    return float(run.series[key][row]) if row is not None and key in run.series else math.nan
+
+
+def _reported(key: str, scale: float = 1.0) -> Measure:
+    return lambda run: scale * _entry(run, key, run.at)
+
+
+def _on_validation(key: str) -> Measure:
+    return lambda run: _entry(run, key, chosen_on_validation(run.series))
+
+
+def _across_clients(statistic: Callable[[np.ndarray], float]) -> Measure:
+    return lambda run: float(statistic(run.clients)) if len(run.clients) else math.nan
+
+
+def _worst_decile(accuracies: np.ndarray) -> float:
+    return float(np.sort(accuracies)[: math.ceil(len(accuracies) / 10)].mean())
+
+
+def _held_out(when: str) -> Measure:
+    return lambda run: run.held_out.get(when, math.nan)
+
+
+def first_to_reach(run: Run, target: float) -> int | None:
+    reached = np.flatnonzero(run.series["rs_test_acc"] >= target - 1e-12)
+    return int(reached[0]) if len(reached) else None
+
+
+def _to_target(cost: Quantity, target: float) -> Measure:
+    return lambda run: cost.scale * _entry(run, cost.key, first_to_reach(run, target))
+
+
+def share_worse_off(run: Run, alone: Run | None) -> float:
+    if not (alone and len(run.clients) == len(alone.clients) > 0 and run.population == alone.population):
+        return math.nan
+    return float(np.mean(run.clients < alone.clients - 1e-12))
+
+
+accuracy = _reported("rs_test_acc")
+
+FINAL = Column("final", "Final round", "accuracy")
+ON_VALIDATION = Column("on_validation", "Chosen on validation", "accuracy")
+BEST_ON_TEST = Column("best_on_test", "Best, picked on test data (± std)", "accuracy")
+WORSE_OFF = Column("worse_than_local", "Worse off than Local", "clients")
+
+
+def measures(best_on_test: bool, target: float | None) -> dict[Column, Measure]:
+    chosen: dict[Column, Measure] = {
+        FINAL: lambda run: _entry(run, "rs_test_acc", -1),
+        ON_VALIDATION: _on_validation("rs_test_acc"),
+        Column("chosen_round", "Its round", "accuracy", is_share=False): _on_validation("round"),
+        **({BEST_ON_TEST: lambda run: run.best_on_test} if best_on_test else {}),
+        Column("balanced", "Balanced", "accuracy"): _reported("rs_test_balanced_acc"),
+        Column("auc", "AUC", "accuracy"): _reported("rs_test_auc"),
+        Column("client_mean", "Client mean", "clients"): _across_clients(np.mean),
+        Column("client_std", "Spread (std)", "clients"): _across_clients(np.std),
+        Column("worst_decile", "Worst decile", "clients"): _across_clients(_worst_decile),
+        Column("global_model", "Global model", "clients"): _reported("global/rs_test_acc"),
+        Column("held_out_before", "Held out, on arrival", "clients"): _held_out("before"),
+        Column("held_out_after", "Held out, adapted", "clients"): _held_out("after"),
+    }
+    for name, cost in COSTS.items():
+        chosen[Column(name, cost.label, "cost", is_share=False)] = _reported(cost.key, cost.scale)
+    chosen[Column("epsilon", "Epsilon", "cost", is_share=False)] = _reported("epsilon")
+    if target is not None:
+        for name, cost in COSTS.items():
+            heading = f"To {100 * target:g}%: {cost.label}"
+            chosen[Column(f"{name}_to_target", heading, "cost", is_share=False)] = _to_target(cost, target)
+    return chosen

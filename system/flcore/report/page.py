@@ -1,0 +1,61 @@
+"""The report as one web page that needs no other file and no network."""
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from importlib.resources import files
+from typing import Any
+
+import numpy as np
+from jinja2 import Environment, StrictUndefined
+
+from flcore.report import tables
+from flcore.report.comparison import Comparison
+from flcore.report.curves import COLOURS, bands, featured, label_of
+from flcore.report.grouping import Line, spelled
+from flcore.report.measures import COSTS, SCORES, TABLES
+
+_MOST_POINTS = 120
+
+
+def page(comparisons: Sequence[Comparison], most_lines: int) -> str:
+    template, style, script = (
+        files(__package__).joinpath(f"page.{suffix}").read_text("utf-8") for suffix in ("html", "css", "js")
+    )
+    environment = Environment(
+        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    data = {
+        "colours": COLOURS,
+        "costs": {name: quantity.label for name, quantity in COSTS.items()},
+        "scores": {name: quantity.label for name, quantity in SCORES.items()},
+        "comparisons": [[_curve(row.line) for row in each.rows] for each in comparisons],
+    }
+    return environment.from_string(template).render(
+        comparisons=[(each, featured(each, most_lines)) for each in comparisons],
+        run_count=sum(len(row.line.runs) for each in comparisons for row in each.rows),
+        headings=TABLES,
+        tables=tables,
+        spelled=spelled,
+        data=data,
+        style=style,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def _curve(line: Line) -> dict[str, Any]:
+    series = {
+        name: [
+            _listed(part) for part in ((band.mean, band.low, band.high) if name in SCORES else [band.mean])
+        ]
+        for name, band in bands(line, _MOST_POINTS).items()
+    }
+    return {"label": tables.printable(label_of(line)), "series": series}
+
+
+def _listed(values: np.ndarray) -> list[float | None]:
+    rounded = values.round(4).astype(object)
+    rounded[~np.isfinite(values)] = None
+    return list(rounded)

@@ -1,0 +1,168 @@
+"""The little of a result file that a report needs, read quickly enough for thousands of files."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from flcore.config import Files, Hardware, Inert
+from flcore.errors import UsageError
+from flcore.results.history import FORMAT_VERSION
+
+TRIAL_GOAL = "tuning-"
+"""How the `-go` of a sweep's tuning trial starts."""
+
+_SERIES = (
+    *("round", "round_seconds", "virtual_time", "steps", "bytes_up", "bytes_down", "epsilon"),
+    *("rs_test_acc", "rs_val_acc", "rs_test_balanced_acc", "rs_test_auc", "rs_train_loss"),
+    "global/rs_test_acc",
+)
+_NOT_SETTINGS = {"seed", "times", "prev", "plugin", *Hardware.fields(), *Files.fields(), *Inert.fields()}
+_PFLLIB_METHOD = r"[^_]*Fed[^_]*|Local|Ditto|APFL|APPLE|PerAvg|SCAFFOLD|MOON|FML|FD|GPFL|PFL-DA"
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    path: Path
+    status: str
+    seed: int
+    settings: dict[str, Any]
+    """Runs with equal settings differ in their seed alone."""
+    series: dict[str, np.ndarray]
+    """One entry an evaluation, under the file's keys, and cumulative `seconds` and `bytes`."""
+    best_on_test: float
+    at: int | None
+    """The evaluation that the report is about, if the run has it."""
+    clients: np.ndarray
+    """Each scored client's test accuracy at that evaluation."""
+    population: bytes
+    """Equal for runs of one partition that scored the same clients."""
+    held_out: dict[str, float]
+    data_dir: str | None
+
+    @property
+    def is_pfllibs(self) -> bool:
+        return "folder" in self.settings
+
+
+def chosen_on_validation(series: dict[str, np.ndarray]) -> int | None:
+    """The first evaluation with the highest validation accuracy."""
+    scores = series.get("rs_val_acc")
+    return None if scores is None else int(np.nanargmax(scores))
+
+
+def read_runs(paths: Iterable[Path], at: str, warn: Callable[[str], None]) -> list[Run]:
+    runs = []
+    for path in dict.fromkeys(_files(paths)):
+        try:
+            runs.append(read_run(path, at))
+        except UsageError as error:
+            warn(f"Skipped {error}")
+    return runs
+
+
+def _files(paths: Iterable[Path]) -> Iterator[Path]:
+    """Subfolders hold earlier versions of runs, and tuning trials, so they are read only when named."""
+    for path in (each.expanduser().absolute() for each in paths):
+        if not path.exists():
+            raise UsageError(f"There is no {path}. Name .h5 result files, or folders that hold them.")
+        found = [each for each in path.iterdir() if each.suffix.lower() == ".h5"] if path.is_dir() else [path]
+        yield from sorted(found)
+
+
+def read_run(path: Path, at: str = "final") -> Run:
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            if file.attrs.get("format_version", 0) > FORMAT_VERSION:
+                raise UsageError(f"{path}: it was written by a newer flcore. Upgrade flcore to open it.")
+            return _run(path, file, at)
+    except PermissionError:
+        raise UsageError(f"{path}: there is no permission to read it.") from None
+    except (OSError, KeyError, IndexError, TypeError, ValueError, RuntimeError) as error:
+        raise UsageError(f"{path}: it is not a result file, or is damaged.") from error
+
+
+def _run(path: Path, file: h5py.File, at: str) -> Run:
+    is_ours = "config" in file.attrs
+    config = dict(json.loads(file.attrs["config"])) if is_ours else {}
+    settings, seed = (_settings(config, file.attrs), file.attrs.get("seed", 0)) if is_ours else _named(path)
+    status = str(file.attrs.get("status", "finished"))
+    accuracy = _numbers(file, "rs_test_acc")
+    if accuracy is None or accuracy.ndim != 1 or (status == "finished" and np.isnan(accuracy).all()):
+        raise UsageError(f"{path}: it holds no test accuracy.")
+    series = {"round": np.arange(len(accuracy), dtype=float)}
+    for name in _SERIES:
+        values = _numbers(file, name)
+        if values is not None and values.shape == accuracy.shape and not np.isnan(values).all():
+            series[name] = values
+    if not is_ours and settings["algorithm"] == "Ditto" and len(accuracy) % 2 == 0:
+        # PFLlib stores the global model's scores and the personal models' in turn.
+        series = {name: values[1::2] for name, values in series.items()}
+        series |= {"round": series["round"] // 2, "global/rs_test_acc": accuracy[::2]}
+    if "round_seconds" in series:
+        series["seconds"] = series["round_seconds"].cumsum()
+    if "bytes_up" in series and "bytes_down" in series:
+        series["bytes"] = series["bytes_up"] + series["bytes_down"]
+
+    last = len(series["round"]) - 1 if len(accuracy) else None
+    row = chosen_on_validation(series) if at == "validation" else last
+    table = file.get("clients/test_acc")
+    clients = np.empty(0) if table is None or row is None else np.asarray(table[row], float).ravel()
+    who = (_numbers(file, name) for name in ("clients/test_samples", "clients/ids"))
+    held_out = {when: _numbers(file, f"new_clients/{when}/rs_test_acc") for when in ("before", "after")}
+    return Run(
+        path=path,
+        status=status,
+        seed=int(seed),
+        settings=settings,
+        series=series,
+        best_on_test=float(np.fmax.reduce(accuracy, initial=np.nan)),
+        at=row,
+        clients=clients[~np.isnan(clients)],
+        population=b"".join(each.tobytes() for each in who if each is not None),
+        held_out={when: value.item() for when, value in held_out.items() if value is not None},
+        data_dir=config.get("data_dir"),
+    )
+
+
+def _numbers(file: h5py.File, name: str) -> np.ndarray | None:
+    """Through h5py's low-level calls, which take a third of the time of `file[name][()]`."""
+    try:
+        dataset = h5py.h5d.open(file.id, name.encode())
+    except KeyError:
+        return None
+    values = np.empty(dataset.shape)
+    dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, values)
+    return values
+
+
+def _settings(config: dict[str, Any], attributes: h5py.AttributeManager) -> dict[str, Any]:
+    identity = dict(json.loads(attributes.get("identity", "{}")))
+    settings = {"dataset": "unknown", "algorithm": "unknown"} | config
+    settings |= {
+        "partition": str(attributes.get("partition_hash", ""))[:8] or None,
+        "method_code": str(identity.get("the method's code", ""))[:8] or None,
+        "model_code": str(identity.get("the model's code", ""))[:8] or None,
+        "stage": "tuning" if str(config.get("goal")).startswith(TRIAL_GOAL) else None,
+    }
+    return {
+        name: json.dumps(value) if isinstance(value, list | dict) else value
+        for name, value in settings.items()
+        if name not in _NOT_SETTINGS and value is not None
+    }
+
+
+def _named(path: Path) -> tuple[dict[str, Any], int]:
+    """PFLlib's files hold no settings: all there is to go by is `<dataset>_<algorithm>_<goal>_<repeat>`."""
+    for method in (_PFLLIB_METHOD, "[^_]+"):
+        if parts := re.fullmatch(rf"(.+?)_({method})_(.*)_([0-9]+)", path.stem):
+            dataset, algorithm, goal, repeat = parts.groups()
+            break
+    else:
+        dataset, algorithm, goal, repeat = "unknown", path.stem, "", "0"
+    return {"dataset": dataset, "algorithm": algorithm, "goal": goal, "folder": str(path.parent)}, int(repeat)

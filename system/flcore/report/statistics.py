@@ -1,0 +1,55 @@
+"""Means over seeds, and whether two of them can be told apart."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import stdtrit
+
+CONFIDENCE = 0.95
+_ROUNDING = 1e-12
+
+
+@dataclass(frozen=True)
+class Estimate:
+    mean: float
+    margin: float
+    """Half the width of Student's interval; NaN from one seed."""
+    std: float
+    """Of the population, as PFLlib prints it."""
+    count: int
+
+    @property
+    def could_be_zero(self) -> bool:
+        return abs(self.mean) <= np.nan_to_num(self.margin) + _ROUNDING
+
+
+def _margin(standard_error: float, freedom: float) -> float:
+    return float(standard_error * stdtrit(freedom, (1 + CONFIDENCE) / 2))
+
+
+def estimate(values: Iterable[float]) -> Estimate | None:
+    known = [float(value) for value in values if math.isfinite(value)]
+    if not known:
+        return None
+    count, mean = len(known), math.fsum(known) / len(known)
+    std = math.dist(known, [mean] * count) / math.sqrt(count)
+    margin = _margin(std / math.sqrt(count - 1), count - 1) if count > 1 else math.nan
+    return Estimate(mean, margin, std, count)
+
+
+def difference(ours: Mapping[int, float], theirs: Mapping[int, float]) -> Estimate | None:
+    """Of two means, given by seed. Paired where both have the same seeds, and otherwise Welch's."""
+    if ours.keys() == theirs.keys():
+        return estimate(ours[seed] - theirs[seed] for seed in ours)
+    one, other = estimate(ours.values()), estimate(theirs.values())
+    if not (one and other):
+        return None
+    margin, count = math.nan, min(one.count, other.count)
+    if count > 1:
+        parts = [(each.std**2 / (each.count - 1), each.count - 1) for each in (one, other)]
+        variance = sum(part for part, _ in parts)
+        spread = sum(part**2 / freedom for part, freedom in parts)
+        margin = _margin(math.sqrt(variance), variance**2 / spread) if spread else 0.0
+    return Estimate(one.mean - other.mean, margin, math.nan, count)
