@@ -113,6 +113,21 @@ def clients(work: Path, args: argparse.Namespace) -> None:
         )
 
 
+def million(work: Path, args: argparse.Namespace) -> None:
+    for name, *flags in (("Digits", "--partition", "overlap", "--alpha", "0.5"), ("Synthetic",)):
+        flcore_data(f"{name} for 1,000,000 clients", work, name, *flags, "--clients", 1_000_000)
+        start = time.perf_counter()
+        data = open_dataset(name, work / "ours", quiet)
+        data.sizes("train")
+        opened = time.perf_counter()
+        for client in range(0, data.num_clients, 1000):
+            data.load(client, "train")
+        print(
+            f"{megabytes(data.folder):.2f} MB on disk, open and count {(opened - start) * 1e3:.0f} ms, "
+            f"load {time.perf_counter() - opened:.2f} ms"
+        )
+
+
 def images(work: Path, args: argparse.Namespace) -> None:
     from PIL import Image
 
@@ -128,7 +143,7 @@ def images(work: Path, args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (fashion, images, clients, exchange)}
+    parts = {part.__name__: part for part in (fashion, images, clients, million, exchange)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pfllib", type=lambda path: Path(path).resolve(), help="a PFLlib checkout")
     parser.add_argument("--raw", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))

@@ -217,7 +217,7 @@ def test_natural_clients_that_are_too_small_are_left_out_aloud(partitioned, caps
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"clients": 10**12}, "at most 600 --clients"),
+        ({"clients": 10**7}, "at most 600 --clients"),
         ({"clients": 20, "min_size": 100}, "lower --min-size"),
         ({"partition": "pat", "clients": 2, "classes_per_client": 2}, "cannot hold all 6 classes"),
         ({"partition": "pat", "classes_per_client": 7}, "has 6 classes"),

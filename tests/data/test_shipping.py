@@ -19,7 +19,7 @@ def shipped(data, folder):
         shutil.copyfile(path, folder / name)
 
 
-@pytest.fixture(params=["Digits", "memory"])
+@pytest.fixture(params=["Digits", "Digits --partition overlap --alpha 1", "Synthetic", "memory"])
 def data(request, flcore_data):
     if request.param == "memory":
         return from_clients(toys.clients("text"))

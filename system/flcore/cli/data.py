@@ -3,33 +3,33 @@
 import argparse
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
+from flcore.cli.parser import Parser
 from flcore.data import DATASETS, Settings, open_dataset, prepare
 from flcore.data.pfllib import export_folder
+from flcore.data.prepared import PreparedData
 from flcore.data.settings import FEATURE_SKEWS, SCHEME_OPTIONS, flag
 from flcore.data.sources.own import Layout, own_source
 from flcore.data.sources.registry import Source
-from flcore.data.stored import StoredData
 from flcore.data.summary import describe
 from flcore.errors import UsageError
 from flcore.files import default_folder, say
+from flcore.options import Options, option
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}. See `flcore data --help`.")
+class _Switches(Options):
+    balance: bool | None = option(None, "clients of equal size (iid, where it is the default, pat and dir)")
+    official_test: bool | None = option(None, "test on the publisher's test split, and train on the rest")
 
 
-def _boolean(word: str) -> bool:
-    if word.lower() not in ("true", "yes", "1", "false", "no", "0"):
-        raise argparse.ArgumentTypeError(f"expected True or False, not {word!r}")
-    return word.lower() in ("true", "yes", "1")
+def _switch(name: str) -> dict[str, Any]:
+    return {"nargs": "?", "const": True, "metavar": "BOOL", "help": _Switches.fields()[name].metadata["help"]}
 
 
-def _parser() -> _Parser:
-    parser = _Parser(prog="flcore data", description="Prepare a data set and partition it among clients.")
-    switch: dict[str, Any] = {"type": _boolean, "nargs": "?", "const": True, "metavar": "BOOL"}
+def _parser() -> Parser:
+    parser = Parser("data", "Prepare a data set and partition it among clients.")
+    parser.usage = "%(prog)s NAME [WORD WORD WORD] [FLAGS]"
     add = parser.add_argument
     add("dataset", metavar="NAME", help="one of `flcore list datasets`, or a new name for your own data")
     add("words", nargs="*", metavar="WORD", help="PFLlib's spelling: iid|noniid balance|- pat|dir|exdir|-")
@@ -51,11 +51,19 @@ def _parser() -> _Parser:
         help="default: natural clients if any, else dir",
     )
     add("--clients", "-nc", type=int, metavar="N", help="default: 20; of natural clients, the N largest")
-    add("--alpha", type=float, metavar="A", help="Dirichlet concentration (dir 0.1, exdir 100, quantity 0.5)")
+    add(
+        "--alpha",
+        type=float,
+        metavar="A",
+        help="Dirichlet concentration (dir 0.1, exdir 100, quantity 0.5, overlap: IID if unset); "
+        "or Synthetic's alpha (1)",
+    )
+    add("--beta", type=float, metavar="B", help="for Synthetic: how far apart the clients' inputs lie (1)")
+    add("--samples-per-client", type=int, metavar="N", help="for overlap (100) and Synthetic (log-normal)")
     add(
         "--classes-per-client", type=int, metavar="C", help="for pat and exdir; for shards, shards per client"
     )
-    add("--balance", **switch, help="clients of equal size (iid, where it is the default, pat and dir)")
+    add("--balance", **_switch("balance"))
     add("--min-size", type=int, metavar="N", help="fewest samples a client may have (default: up to 40)")
     add("--client", metavar="COLUMN", help="one client for each value of this column")
     add("--seed", type=int, metavar="S", help="default: 0")
@@ -70,7 +78,7 @@ def _parser() -> _Parser:
         help="share of a client's samples not used for testing (0.75)",
     )
     add("--validation-share", type=float, metavar="F", help="share of those held out for validation (0)")
-    add("--official-test", **switch, help="test on the publisher's test split, and train on the rest")
+    add("--official-test", "--official_test", **_switch("official_test"))
 
     add = parser.add_argument_group("shifts, on top of any partition").add_argument
     add("--feature-skew", type=lambda word: word.lower().replace("color", "colour"), choices=FEATURE_SKEWS)
@@ -150,7 +158,7 @@ def _chosen_settings(args: argparse.Namespace) -> dict[str, Any]:
     return spelled | given
 
 
-def _prepared(args: argparse.Namespace) -> StoredData:
+def _prepared(args: argparse.Namespace) -> PreparedData:
     chosen = _chosen_settings(args)
     layout = Layout(**{each.name: getattr(args, each.name) for each in fields(Layout)})
     known = args.dataset in DATASETS
@@ -168,7 +176,8 @@ def _prepared(args: argparse.Namespace) -> StoredData:
 
 
 def main(argv: list[str]) -> None:
-    args = _parser().parse_intermixed_args(argv)
+    args = _parser().read(argv, intermixed=True)
+    vars(args).update(_Switches.parse(vars(args)).as_dict())
     if args.plugin:
         from flcore.plugins import load_plugins
 

@@ -16,7 +16,8 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See `{self.prog} --help`.")
 
-    def read(self, argv: Sequence[str]) -> argparse.Namespace:
+    def read(self, argv: Sequence[str], intermixed: bool = False) -> argparse.Namespace:
+        """`intermixed` lets flags stand between the words of a list."""
         # Checked first, because argparse would take `-algoo X` for `-al` with the value `goo`.
         for flag in (word.split("=")[0] for word in argv):
             if (
@@ -26,4 +27,4 @@ class Parser(argparse.ArgumentParser):
             ):
                 shown = [s for action in self._actions for s in action.option_strings[:2]]
                 raise unknown_name("flag", flag, shown)
-        return self.parse_args(argv)
+        return self.parse_intermixed_args(argv) if intermixed else self.parse_args(argv)

@@ -9,7 +9,7 @@ from flcore import __version__
 from flcore.data.bundle import Bundle, digest_of, draft_folder, file_digest, intact_bundle
 from flcore.data.raw import MissingFileError, Raw, fetch
 from flcore.data.samples import Say
-from flcore.data.sources.registry import Source
+from flcore.data.sources.registry import Reader, Source
 from flcore.data.store import STORE, write_store
 from flcore.errors import UsageError
 from flcore.files import replacing
@@ -40,10 +40,6 @@ def ingest(source: Source, given: Path | None, data_dir: Path, say: Say) -> Bund
     receipt = Receipt(data_dir, [source.name, source.options])
     home = data_dir / source.name / RAW_FOLDER
     if given is not None:
-        if not source.files:
-            raise UsageError(
-                f"{source.name} reads no files. Leave out --raw, or name your own data otherwise."
-            )
         if not given.exists():
             raise UsageError(f"--raw {given} does not exist.")
         return _read(source, given.absolute(), receipt, data_dir, say)
@@ -83,16 +79,17 @@ def _download(source: Source, home: Path, say: Say) -> None:
         del wanted[0]
 
 
-def _code_version(source: Source) -> str:
+def _code_version(read: Reader) -> str:
     """Editing a plugin's reader must not leave its old samples in use."""
-    code = inspect.getsourcefile(getattr(source.read, "func", source.read))
+    code = inspect.getsourcefile(getattr(read, "func", read))
     return file_digest(Path(code)) if code and Path(code).is_file() else ""
 
 
 def _read(source: Source, root: Path | None, receipt: Receipt, data_dir: Path, say: Say) -> Bundle:
+    assert source.read
     with draft_folder(data_dir / STORE) as scratch:
         raw = Raw(root, scratch, say)
-        fingerprint = digest_of([raw.fingerprint(), __version__, _code_version(source)])
+        fingerprint = digest_of([raw.fingerprint(), __version__, _code_version(source.read)])
         # A reader without files may be reading anything, so only it can tell whether that has changed.
         if root and receipt.facts.get("fingerprint") == fingerprint and (store := receipt.bundle()):
             return store

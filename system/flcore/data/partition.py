@@ -17,6 +17,11 @@ USUAL_MINIMUM = 40
 """One batch of ten test samples at the default train share."""
 
 
+def check_client(client: int, clients: int) -> None:
+    if not 0 <= client < clients:
+        raise IndexError(f"There is no client {client} among {clients}.")
+
+
 @dataclass(frozen=True)
 class Partition:
     indices: np.ndarray
@@ -31,8 +36,7 @@ class Partition:
         return len(self.offsets) // len(SPLITS)
 
     def rows(self, client: int, split: int) -> np.ndarray:
-        if not 0 <= client < self.num_clients:
-            raise IndexError(f"There is no client {client} among {self.num_clients}.")
+        check_client(client, self.num_clients)
         cell = int(client) * len(SPLITS) + split
         return self.indices[self.offsets[cell] : self.offsets[cell + 1]]
 
@@ -123,7 +127,8 @@ def _dealt(
         what = "samples" if units == samples else "groups of related samples"
         raise UsageError(
             f"{units:,} {what} cannot give {clients:,} clients {minimum:,} each. "
-            f"Use at most {units // minimum:,} --clients{', or a lower --min-size' * (minimum > 2)}."
+            f"Use at most {units // minimum:,} --clients{', or a lower --min-size' * (minimum > 2)}, "
+            "or let clients share samples with --partition overlap."
         )
     deal = Deal(
         labels[~is_test][first],

@@ -20,6 +20,7 @@ from flcore.errors import UsageError
 
 CONFIG = "config.json"
 SIDES = ("train", "test")
+MOST_CLIENTS_EXPORTED = 100_000
 CHARACTERS = 80
 """LEAF's Shakespeare alphabet, and the length of its samples."""
 
@@ -148,6 +149,11 @@ def export_folder(data: PreparedData, folder: Path, say: Say) -> None:
         return
     if is_pfllib_folder(folder) or any(any((folder / part).glob("*")) for part in (*SIDES, PARTITION)):
         raise UsageError(f"{folder} already holds other data. Give --export-pfllib a new folder.")
+    if data.num_clients > MOST_CLIENTS_EXPORTED:
+        raise UsageError(
+            f"PFLlib's layout takes two files a client, and {data.name} has {data.num_clients:,} clients. "
+            f"Export a partition of at most {MOST_CLIENTS_EXPORTED:,}."
+        )
     spec, settings = data.spec, data.settings
     is_characters = spec.kind == "text" and (spec.num_classes, spec.vocab_size) == (
         CHARACTERS,

@@ -9,20 +9,22 @@ from pathlib import Path
 from flcore.data import pfllib
 from flcore.data.bundle import Bundle, DamagedError, draft_folder, intact_bundle, publish
 from flcore.data.ingest import Receipt, ingest
+from flcore.data.overlap import make_pools
 from flcore.data.partition import make_partition
-from flcore.data.prepared import PARTITION, set_aside_place
+from flcore.data.prepared import PARTITION, PreparedData, set_aside_place
 from flcore.data.samples import Say
 from flcore.data.settings import Settings
 from flcore.data.sources import DATASETS
-from flcore.data.sources.registry import Source
+from flcore.data.sources.registry import SYNTHETIC, Source
 from flcore.data.store import STORE, write_store
 from flcore.data.stored import StoredData, write_partition
 from flcore.data.summary import describe, write_summary
+from flcore.data.synthetic import SyntheticData, write_synthetic
 from flcore.errors import UsageError
 from flcore.names import fold, unknown_name
 
 
-def open_dataset(name: str, data_dir: Path, say: Say) -> StoredData:
+def open_dataset(name: str, data_dir: Path, say: Say) -> PreparedData:
     """The partition or PFLlib folder of this name. A known data set is prepared on first use."""
     data_dir = data_dir.absolute()
     if data := open_prepared(name, data_dir, say):
@@ -46,7 +48,7 @@ def prepare(
     say: Say = print,
     raw: Path | None = None,
     name: str | None = None,
-) -> StoredData:
+) -> PreparedData:
     """Partition a data set and save that under `name`. A different partition of that name is set aside.
 
     `source` may also name something already prepared, whose samples are then dealt anew.
@@ -61,22 +63,28 @@ def prepare(
         return _prepare(origin, settings, raw, name, data_dir.absolute(), say)
 
 
-def open_prepared(name: str, data_dir: Path, say: Say) -> StoredData | None:
+def open_prepared(name: str, data_dir: Path, say: Say) -> PreparedData | None:
     folder = _find(name, data_dir)
     if folder is None:
         return None
     if not (folder / PARTITION).is_dir():
-        return StoredData(_canonical(folder.name), _converted(folder, data_dir, say), data_dir)
+        return _opened(folder, _converted(folder, data_dir, say), data_dir)
     if pfllib.is_pfllib_folder(folder):
         raise UsageError(
             f"{folder} holds both PFLlib's files and a {PARTITION} folder. Move one to a folder of its own."
         )
     try:
         bundle = Bundle(folder / PARTITION).verified()
-        Bundle(data_dir / STORE / bundle.meta["store"]).verified()
+        if "store" in bundle.meta:
+            Bundle(data_dir / STORE / bundle.meta["store"]).verified()
     except DamagedError as error:
         raise UsageError(f"{error} Run the `flcore data` command that made {folder.name} again.") from error
-    return StoredData(_canonical(folder.name), bundle, data_dir)
+    return _opened(folder, bundle, data_dir)
+
+
+def _opened(folder: Path, bundle: Bundle, data_dir: Path) -> PreparedData:
+    name = _canonical(folder.name)
+    return StoredData(name, bundle, data_dir) if "store" in bundle.meta else SyntheticData(name, bundle)
 
 
 def _canonical(name: str) -> str:
@@ -123,31 +131,43 @@ def _writing(data_dir: Path, say: Say) -> Iterator[None]:
 
 
 def _prepare(
-    source: Source | StoredData, settings: Settings, raw: Path | None, name: str, data_dir: Path, say: Say
-) -> StoredData:
+    source: Source | PreparedData, settings: Settings, raw: Path | None, name: str, data_dir: Path, say: Say
+) -> PreparedData:
     folder = _find(name, data_dir) or data_dir / _canonical(name)
     if pfllib.is_pfllib_folder(folder):
         raise UsageError(
             f"{folder} holds a PFLlib partition, which flcore leaves as it is. Choose another --name."
         )
+    if raw and isinstance(source, Source) and not source.files:
+        raise UsageError(f"{source.name} reads no files. Leave out --raw, or name your own data otherwise.")
+    target = folder / PARTITION
+    with draft_folder(data_dir / STORE) as draft:
+        bundle = _write(draft, source, settings, raw, data_dir, say)
+        earlier = intact_bundle(target)
+        if earlier is None or earlier.hash != bundle.hash:
+            write_summary(_opened(folder, bundle, data_dir), draft, say)
+            if target.exists():
+                _set_aside(target, earlier.hash if earlier else draft.name[-8:], say)
+            folder.mkdir(exist_ok=True)
+            shutil.move(draft, target)
+    data = _opened(folder, Bundle(target), data_dir)
+    say(describe(data))
+    return data
+
+
+def _write(
+    draft: Path, source: Source | PreparedData, settings: Settings, raw: Path | None, data_dir: Path, say: Say
+) -> Bundle:
+    if source is SYNTHETIC or not isinstance(source, Source | StoredData):
+        return write_synthetic(draft, settings, say)
+    settings.check_for_stored_samples()
     if isinstance(source, Source):
         store, classes_per_client = ingest(source, raw, data_dir, say), source.classes_per_client
     else:
         store, classes_per_client = Bundle(source.store_folder), Source.classes_per_client
     settings = settings.resolved(store.meta, classes_per_client)
-    target = folder / PARTITION
-    with draft_folder(data_dir / STORE) as draft:
-        bundle = write_partition(draft, store, make_partition(store, settings, say), settings)
-        earlier = intact_bundle(target)
-        if earlier is None or earlier.hash != bundle.hash:
-            write_summary(StoredData(_canonical(folder.name), bundle, data_dir), draft)
-            if target.exists():
-                _set_aside(target, earlier.hash if earlier else draft.name[-8:], say)
-            folder.mkdir(exist_ok=True)
-            shutil.move(draft, target)
-    data = StoredData(_canonical(folder.name), Bundle(target), data_dir)
-    say(describe(data))
-    return data
+    make = make_pools if settings.partition == "overlap" else make_partition
+    return write_partition(draft, store, make(store, settings, say), settings)
 
 
 def _set_aside(partition: Path, partition_hash: str, say: Say) -> None:

@@ -30,6 +30,8 @@ class PreparedData(ABC):
     """Pickles as a few paths and names; each process maps the files when it first needs them."""
 
     num_clients: int
+    is_derived = False
+    """Whether a client's samples are drawn when it is loaded."""
 
     def __init__(self, name: str, bundle: Bundle) -> None:
         self.name = name

@@ -13,14 +13,16 @@ SCHEME_OPTIONS: dict[str, dict[str, Any]] = {
     "exdir": {"alpha": 100.0, "classes_per_client": None},
     "quantity": {"alpha": 0.5},
     "shards": {"classes_per_client": None},
+    "overlap": {"alpha": None, "samples_per_client": 100},
     "column": {"client": None},
 }
-"""The options that only some schemes read, with their defaults; None leaves it to the data set."""
+"""The options that only some schemes read, with their defaults; None leaves it to the data set, or unset."""
 
 FEATURE_SKEWS = {"rotation": 180.0, "noise": 0.25, "colour": 0.5}
 """Each kind's default strength."""
 
 LIMIT = 10_000_000
+MOST_SAMPLES_PER_CLIENT = 100_000
 DEFAULT_CLIENTS = 20
 DEFAULT_TRAIN_SHARE = 0.75
 
@@ -36,7 +38,9 @@ class Settings:
     partition: str | None = None
     clients: int | None = None
     alpha: float | None = None
+    beta: float | None = None
     classes_per_client: int | None = None
+    samples_per_client: int | None = None
     balance: bool | None = None
     min_size: int | None = None
     client: str | None = None
@@ -56,6 +60,7 @@ class Settings:
         least = {
             "clients": 1,
             "classes_per_client": 1,
+            "samples_per_client": 2,
             "min_size": 2,
             "seed": 0,
             "rows": 2,
@@ -64,7 +69,10 @@ class Settings:
         }
         for name, bound in least.items():
             self._require(name, f"at least {bound}", bound - 1, math.inf)
-        self._require("alpha", f"a positive number below {LIMIT:,}", 0, LIMIT)
+        for name, most in (("clients", LIMIT), ("samples_per_client", MOST_SAMPLES_PER_CLIENT)):
+            self._require(name, f"at most {most:,}", 0, most + 1)
+        for name in ("alpha", "beta"):
+            self._require(name, f"a positive number below {LIMIT:,}", 0, LIMIT, also=(0,))
         for name in ("vocab_size", "max_len"):
             self._require(name, f"below {LIMIT:,}", 0, LIMIT)
         self._require("skew_strength", "a positive number", 0, math.inf)
@@ -84,7 +92,7 @@ class Settings:
         if self.skew_strength and not self.feature_skew:
             raise UsageError(f"--skew-strength needs --feature-skew {'|'.join(FEATURE_SKEWS)}.")
         if self.partition:
-            self._refuse_unread_options(self.partition)
+            self._refuse_unread(self.partition, "alpha", "classes_per_client", "balance", "client")
 
     def _require(
         self, name: str, wanted: str, above: float, below: float, also: tuple[int, ...] = ()
@@ -93,9 +101,19 @@ class Settings:
         if value is not None and value not in also and not above < value < below:
             raise UsageError(f"{flag(name)} must be {wanted}, not {value}.")
 
-    def _refuse_unread_options(self, scheme: str) -> None:
-        for name in ("alpha", "classes_per_client", "balance", "client"):
-            if getattr(self, name) not in (None, False) and name not in SCHEME_OPTIONS[scheme]:
+    def check_for_stored_samples(self) -> None:
+        """Refuse what only Synthetic takes."""
+        self._require("alpha", f"a positive number below {LIMIT:,}", 0, LIMIT)
+        if self.beta is not None:
+            raise UsageError("--beta is a setting of the Synthetic data set only. Leave it out.")
+        self._refuse_unread(self.partition or "default", "samples_per_client")
+        if self.partition == "overlap" and self.min_size:
+            raise UsageError("--min-size has no effect on the 'overlap' partition. Use --samples-per-client.")
+
+    def _refuse_unread(self, scheme: str, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            if value is not None and value is not False and name not in SCHEME_OPTIONS.get(scheme, ()):
                 readers = ", ".join(each for each, options in SCHEME_OPTIONS.items() if name in options)
                 raise UsageError(
                     f"{flag(name)} has no effect on the {scheme!r} partition. "
@@ -117,9 +135,14 @@ class Settings:
         defaults["official_test"] = store["keep_split"] and self.train_share is None
         if not (defaults["official_test"] if self.official_test is None else self.official_test):
             defaults["train_share"] = DEFAULT_TRAIN_SHARE
-        defaults["skew_strength"] = FEATURE_SKEWS.get(self.feature_skew or "")
-        unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
-        return replace(self, partition=scheme, clients=clients, **unset)
+        return self.with_defaults(defaults | {"partition": scheme, "clients": clients})
+
+    def with_defaults(self, defaults: dict[str, Any]) -> "Settings":
+        """The skew's strength is filled in too, since its default is the same for any data."""
+        defaults = defaults | {"skew_strength": FEATURE_SKEWS.get(self.feature_skew or "")}
+        return replace(
+            self, **{name: value for name, value in defaults.items() if getattr(self, name) is None}
+        )
 
     def recorded(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}

@@ -10,6 +10,7 @@ import numpy as np
 
 from flcore.data.bundle import Bundle, seal
 from flcore.data.encoders import fit, sample_reader
+from flcore.data.overlap import Overlap
 from flcore.data.partition import Partition
 from flcore.data.prepared import PreparedData, spec_of
 from flcore.data.samples import SPLITS
@@ -33,7 +34,7 @@ def write_partition(draft: Path, store: Bundle, partition: Partition, settings: 
 @dataclass(frozen=True)
 class _Mapped:
     store: Bundle
-    partition: Partition
+    partition: Partition | Overlap
     labels: np.ndarray
     read: Callable[[np.ndarray], np.ndarray]
 
@@ -42,17 +43,21 @@ class StoredData(PreparedData):
     def __init__(self, name: str, bundle: Bundle, data_dir: Path) -> None:
         super().__init__(name, bundle)
         self.store_folder: Path = data_dir / STORE / bundle.meta["store"]
+        self.is_derived = self.settings.partition == "overlap"
         self.num_clients = self.partition.num_clients
 
     @cached_property
     def _mapped(self) -> _Mapped:
         bundle, store = self._bundle(), Bundle(self.store_folder)
         names = None if self.settings.partition != "column" else bundle["names"]
-        partition = Partition(bundle["indices"], bundle["offsets"], names)
-        return _Mapped(store, partition, store["y"], sample_reader(store, bundle))
+        listed, labels = Partition(bundle["indices"], bundle["offsets"], names), store["y"]
+        partition = (
+            Overlap(listed, labels, self.spec.num_classes, self.settings) if self.is_derived else listed
+        )
+        return _Mapped(store, partition, labels, sample_reader(store, bundle))
 
     @property
-    def partition(self) -> Partition:
+    def partition(self) -> Partition | Overlap:
         return self._mapped.partition
 
     @property

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from flcore.data.prepared import PreparedData
-from flcore.data.samples import SPLITS
+from flcore.data.samples import SPLITS, Say
 
 MOST_CLIENTS_COUNTED = 10_000
 MOST_CLIENTS_DRAWN = 200
@@ -16,7 +16,8 @@ MOST_CLASSES_NAMED = 20
 def describe(data: PreparedData) -> str:
     sizes = {split: data.sizes(split) for split in SPLITS}
     totals = ", ".join(f"{each.sum():,} {split}" for split, each in sizes.items() if each.any())
-    whole = np.sum(list(sizes.values()), axis=0)
+    whole = sizes["train"] + sizes["validation"] + sizes["test"]
+    extent = " to ".join(f"{size:,}" for size in np.unique([whole.min(), whole.max()]))
     spec = data.spec
     form = (
         f"text, {spec.vocab_size:,} ids"
@@ -24,7 +25,7 @@ def describe(data: PreparedData) -> str:
         else f"{spec.kind} {'x'.join(map(str, spec.shape))}"
     )
     return (
-        f"{data.name}: {data.num_clients:,} clients of {whole.min():,} to {whole.max():,} samples "
+        f"{data.name}: {data.num_clients:,} clients of {extent} samples "
         f"({totals}); {spec.num_classes} classes; {form}."
     )
 
@@ -38,8 +39,11 @@ def label_counts(data: PreparedData, clients: int) -> np.ndarray:
     return np.column_stack([*np.unravel_index(found, (clients, len(SPLITS), classes)), counts])
 
 
-def write_summary(data: PreparedData, folder: Path) -> None:
-    counts = label_counts(data, min(data.num_clients, MOST_CLIENTS_COUNTED))
+def write_summary(data: PreparedData, folder: Path, say: Say) -> None:
+    counted = min(data.num_clients, MOST_CLIENTS_DRAWN if data.is_derived else MOST_CLIENTS_COUNTED)
+    if counted < data.num_clients:
+        say(f"counts.csv lists the first {counted:,} clients.")
+    counts = label_counts(data, counted)
     client, split, label, count = counts.T
     table = {"client": client, "split": np.array(SPLITS, object)[split], "label": label, "count": count}
     table["class"] = np.array(data.classes, object)[label]
@@ -85,5 +89,6 @@ def _draw(data: PreparedData, counts: np.ndarray, path: Path) -> None:
         if shown == data.num_clients
         else f"client (the first {shown} of {data.num_clients:,})"
     )
-    axes.set_title(f"{data.name}, partition {data.settings.partition}", parse_math=False)
+    scheme = data.settings.partition
+    axes.set_title(f"{data.name}, partition {scheme}" if scheme else data.name, parse_math=False)
     figure.savefig(path, dpi=110)

@@ -15,7 +15,8 @@ Reader = Callable[[Raw], Samples]
 class Source:
     name: str
     summary: str
-    read: Reader
+    read: Reader | None
+    """None for Synthetic, which has no samples to store."""
     files: str = ""
     """What the reader needs, in words for a message. Empty if it needs no files."""
     downloads: Sequence[Download] = ()
@@ -29,6 +30,10 @@ class Source:
 
 
 DATASETS: Registry[Source] = Registry("data set")
+SYNTHETIC = Source(
+    "Synthetic", "Synthetic(alpha, beta) of FedProx, for any number of clients; no download", None
+)
+DATASETS.add(SYNTHETIC.name, SYNTHETIC)
 
 
 def register_dataset(
