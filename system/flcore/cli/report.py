@@ -79,11 +79,16 @@ def _warn(text: str) -> None:
     print(printable(text), file=sys.stderr)
 
 
-def main(argv: list[str]) -> None:
+def arguments(argv: list[str]) -> argparse.Namespace:
     parser = _parser()
     args = parser.read(argv)
     if args.lines < 1:
         parser.error("--lines must be at least 1")
+    return args
+
+
+def main(argv: list[str]) -> None:
+    args = arguments(argv)
     paths = args.paths or [default_folder("results")]
     logs = [path for path in paths if path.suffix.lower() in LOG_SUFFIXES and path.is_file()]
     if _summed_up(logs) and len(logs) == len(paths):

@@ -220,7 +220,7 @@ def _cost(comparison: Comparison, rows: Sequence[Row]) -> Figure:
 def _label_counts(comparison: Comparison) -> np.ndarray | None:
     """Classes x clients, if all rows share one partition and it is still where they found it."""
     from flcore.data.bundle import intact_bundle
-    from flcore.data.stored import PARTITION
+    from flcore.data.prepared import PARTITION
 
     run = comparison.rows[0].line.runs[0]
     hashes = {row.line.settings.get("partition") for row in comparison.rows}

@@ -115,16 +115,17 @@ def _lines(experiments: list[list[Run]]) -> list[Line]:
     labels = []
     for run, *_ in experiments:
         names = shown[run.settings["algorithm"], run.is_pfllibs]
-        details = [spelled({name: value}) for name, value in _switched_on(run.settings) if name in names]
+        details = [spelled({name: value}) for name, value in _worth_naming(run.settings) if name in names]
         details += ["PFLlib"] * (run.is_pfllibs and bool(ours))
         labels.append(f"{run.settings['algorithm']}" + f" ({', '.join(details)})" * bool(details))
     return [Line(label, runs) for label, runs in zip(_distinct(labels, everyone), experiments, strict=True)]
 
 
-def _switched_on(settings: Settings) -> Iterator[tuple[str, Any]]:
-    """Without the general settings that are off, as they are by default."""
+def _worth_naming(settings: Settings) -> Iterator[tuple[str, Any]]:
+    """A general setting at its default goes without saying, unless it is a name such as the model's."""
     for name, value in settings.items():
-        if not (value in (0, "none") and name in Config.fields() and Config.fields()[name].default == value):
+        is_default = name in Config.fields() and Config.fields()[name].default == value
+        if not is_default or (isinstance(value, str) and value != "none"):
             yield name, value
 
 

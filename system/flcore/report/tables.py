@@ -124,7 +124,7 @@ def _field(value: Any) -> Any:
     return "" if isinstance(value, float) and math.isnan(value) else value
 
 
-def _csv(records: Sequence[dict[str, Any]]) -> str:
+def as_csv(records: Sequence[dict[str, Any]]) -> str:
     names = list(dict.fromkeys(name for record in records for name in record))
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
@@ -151,13 +151,13 @@ def summary_csv(comparisons: Sequence[Comparison]) -> str:
                 ):
                     record[column.key + suffix] = getattr(row.values.get(column), part, None)
             records.append(record)
-    return _csv(records)
+    return as_csv(records)
 
 
 def runs_csv(comparisons: Sequence[Comparison], choices: Choices) -> str:
     """One record a file, with all its settings."""
     per_run = measures(choices.best_on_test, choices.target)
-    return _csv(
+    return as_csv(
         [
             {"comparison": comparison.title, "method": row.line.label, "file": str(run.path)}
             | {"seed": run.seed, "status": run.status}
