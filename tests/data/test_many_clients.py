@@ -148,3 +148,11 @@ def test_a_million_clients_take_little_disk_memory_and_print(flcore_data, home, 
 def test_refusals(flcore_data, home, command, message):
     with pytest.raises(UsageError, match=message):
         flcore_data(*(word.format(home=home) for word in command.split()))
+
+
+@pytest.mark.parametrize(("size", "counted"), [(10, 200), (100_000, 20)])
+def test_the_summary_stops_early_and_says_so(partitioned, capsys, size, counted):
+    data = partitioned(numbered(np.arange(20) % 2), partition="overlap", clients=300, samples_per_client=size)
+    client, count = np.loadtxt(data.folder / "counts.csv", int, delimiter=",", skiprows=1, usecols=(0, 3)).T
+    assert np.bincount(client, count).tolist() == [size] * counted
+    assert f"the first {counted} clients" in capsys.readouterr().out

@@ -10,6 +10,7 @@ from flcore.data.samples import SPLITS, Say
 
 MOST_CLIENTS_COUNTED = 10_000
 MOST_CLIENTS_DRAWN = 200
+MOST_SAMPLES_DERIVED = 2_000_000
 MOST_CLASSES_NAMED = 20
 
 
@@ -39,8 +40,15 @@ def label_counts(data: PreparedData, clients: int) -> np.ndarray:
     return np.column_stack([*np.unravel_index(found, (clients, len(SPLITS), classes)), counts])
 
 
+def _clients_counted(data: PreparedData) -> int:
+    if not data.is_derived:
+        return min(data.num_clients, MOST_CLIENTS_COUNTED)
+    totals = np.sum([data.sizes(split)[:MOST_CLIENTS_DRAWN] for split in SPLITS], axis=0)
+    return int(np.count_nonzero(totals.cumsum() <= MOST_SAMPLES_DERIVED))
+
+
 def write_summary(data: PreparedData, folder: Path, say: Say) -> None:
-    counted = min(data.num_clients, MOST_CLIENTS_DRAWN if data.is_derived else MOST_CLIENTS_COUNTED)
+    counted = _clients_counted(data)
     if counted < data.num_clients:
         say(f"counts.csv lists the first {counted:,} clients.")
     counts = label_counts(data, counted)
@@ -61,7 +69,7 @@ def _draw(data: PreparedData, counts: np.ndarray, path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
-    shown, classes = min(data.num_clients, MOST_CLIENTS_DRAWN), data.spec.num_classes
+    shown, classes = int(counts[:, 0].max()) + 1, data.spec.num_classes
     held = np.zeros((classes, shown), np.int64)
     np.add.at(held, (counts[:, 2], counts[:, 0]), counts[:, 3])
 
