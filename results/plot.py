@@ -1,4 +1,4 @@
-"""Draw accuracy, AUC and loss curves: the same as `flcore plot`."""
+"""Draw accuracy, AUC and loss curves, and the other figures of `flcore report`."""
 
 import sys
 from pathlib import Path
@@ -8,4 +8,4 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "system"))
 from flcore.cli import main
 
 if __name__ == "__main__":
-    sys.exit(main(["plot", *sys.argv[1:]]))
+    sys.exit(main(["report", "--y", "accuracy", "auc", "loss", "--only=figures", *sys.argv[1:]]))

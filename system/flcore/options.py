@@ -26,10 +26,14 @@ def option(
     above: float | None = None,
     at_most: float | None = None,
     below: float | None = None,
+    search: Sequence[Any] = (),
 ) -> Any:
-    """Declare a field of an `Options` class; its name is its long flag."""
+    """Declare a field of an `Options` class; its name is its long flag.
+
+    `search` lists the values that a sweep tries when it tunes the method, beside the default.
+    """
     bounds = {"at_least": at_least, "above": above, "at_most": at_most, "below": below}
-    metadata = {"help": help, "short": short, "choices": choices}
+    metadata = {"help": help, "short": short, "choices": choices, "search": tuple(search)}
     return dataclasses.field(default=default, metadata=metadata | bounds)
 
 
@@ -56,6 +60,14 @@ class Options:
         fields, kinds = cls.fields(), cls.kinds()
         values = {name: value for name, value in given.items() if name in fields and value is not None}
         return cls(**{name: _checked(fields[name], kinds[name], value) for name, value in values.items()})
+
+    @classmethod
+    def search_space(cls) -> dict[str, tuple[Any, ...]]:
+        return {
+            name: tuple(dict.fromkeys((field.default, *field.metadata["search"])))
+            for name, field in cls.fields().items()
+            if field.metadata.get("search")
+        }
 
     def as_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.fields()}

@@ -11,12 +11,13 @@ from flcore.errors import UsageError
 from flcore.files import default_folder, say
 from flcore.names import fold, unknown_name
 from flcore.report.comparison import Choices, baseline_among, compare
+from flcore.report.curves import Drawing
 from flcore.report.grouping import grouped
 from flcore.report.logs import LOG_SUFFIXES, log_summary
 from flcore.report.measures import COSTS, SCORES, TABLES
 from flcore.report.runs import Run, read_runs
 from flcore.report.tables import as_text, printable
-from flcore.report.writing import FORMATS, PAGE, PARTS, Drawing, write_report
+from flcore.report.writing import FORMATS, PAGE, PARTS, write_report
 
 
 def _parser() -> Parser:

@@ -1,5 +1,6 @@
 """A line's seeds as one curve, and which curves fit in one picture."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -15,6 +16,14 @@ COLOURS = (
 )
 """From Okabe and Ito's and Tol's palettes, which colour-blind readers can tell apart."""
 MOST_LINES = len(COLOURS)
+
+
+@dataclass(frozen=True)
+class Drawing:
+    x: Sequence[str] = ("round", "seconds", "virtual_time", "bytes")
+    y: Sequence[str] = ("accuracy",)
+    formats: Sequence[str] = ("png",)
+    lines: int = MOST_LINES
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import csv
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,12 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter, StrMethodFormatter
 
 from flcore.report.comparison import BASELINES, Comparison, Row
-from flcore.report.curves import COLOURS, Band, bands, featured, label_of
+from flcore.report.curves import COLOURS, Band, Drawing, bands, featured, label_of
 from flcore.report.measures import COSTS, SCORES
 from flcore.report.tables import printable
 
@@ -34,9 +36,15 @@ STYLE: dict[Any, Any] = {
     "ytick.major.width": 0.6,
     "legend.frameon": False,
     "legend.fontsize": 7.5,
-    "savefig.dpi": 200,
+    "figure.dpi": 200,
+    "savefig.dpi": "figure",
     "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
     "svg.hashsalt": "flcore",
+}
+_SAVING: dict[str, Any] = {
+    "png": {"pil_kwargs": {"compress_level": 2}},
+    "pdf": {"metadata": {"CreationDate": None}},  # The same results then give the same file.
+    "svg": {"metadata": {"Date": None}},
 }
 _DASHES = ("-", (0, (4, 1.5)), (0, (1, 1)), (0, (5, 1.5, 1, 1.5)))
 _MARKERS = "osD^v<>PXph*"
@@ -49,14 +57,12 @@ _LOGARITHMIC_FROM = 50
 """The ratio of the dearest line's cost to the cheapest's."""
 
 
-def figures(
-    comparison: Comparison, xs: Sequence[str], ys: Sequence[str], most_lines: int
-) -> Iterator[tuple[str, Figure]]:
-    """Those that the files hold the data for, by name. Make and save them under `STYLE`."""
-    rows = featured(comparison, most_lines)
+def figures(comparison: Comparison, drawing: Drawing) -> Iterator[tuple[str, Figure]]:
+    """Those that the files hold the data for, by name."""
+    rows = featured(comparison, drawing.lines)
     lines = {row: bands(row.line, _MOST_POINTS) for row in rows}
-    for y in ys:
-        for x in xs:
+    for y in drawing.y:
+        for x in drawing.x:
             if any(x in each and y in each and each[x].mean.any() for each in lines.values()):
                 yield f"{y}-{x}", _curves(comparison, lines, x, y)
     scored = [row for row in comparison.rows if row.accuracy]
@@ -70,13 +76,21 @@ def figures(
         yield "partition", _partition(comparison, counts)
 
 
-def save(figure: Figure, path: Path) -> None:
-    undated = {".pdf": {"CreationDate": None}, ".svg": {"Date": None}}.get(path.suffix)
-    figure.savefig(path, bbox_inches="tight", pad_inches=0.04, metadata=undated)
+def draw(comparison: Comparison, drawing: Drawing, stem: Path) -> list[Path]:
+    paths = []
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        for name, figure in figures(comparison, drawing):
+            box = figure.get_tightbbox().padded(0.06)
+            for suffix in drawing.formats:
+                paths.append(stem.with_name(f"{stem.name}-{name}.{suffix}"))
+                figure.savefig(paths[-1], bbox_inches=box, **_SAVING[suffix])
+    return paths
 
 
 def _axes(title: str, height: float = _HEIGHT, **labels: str) -> tuple[Figure, Axes]:
     figure = Figure(figsize=(_WIDTH, height))
+    FigureCanvasAgg(figure)
     axes = figure.add_axes((0, 0, 1, 1))
     axes.set_title(printable(title), y=1)
     axes.set(**labels)
@@ -126,8 +140,18 @@ def _curves(comparison: Comparison, lines: dict[Row, dict[str, Band]], x: str, y
         axes.xaxis.set_major_locator(
             MaxNLocator("auto", steps=[1, 2, 5, 10], integer=x in ("round", "steps"))
         )
+    _fit_past_the_start(axes, [line[y] for line in lines.values() if x in line and y in line])
     _legend(axes, handles, labels)
     return figure
+
+
+def _fit_past_the_start(axes: Axes, scores: Sequence[Band]) -> None:
+    """The climb from an untrained model would take most of the height, and squeeze the lines together."""
+    if min(len(band.mean) for band in scores) > 4:
+        later = [edge[math.ceil(len(edge) / 20) :] for band in scores for edge in (band.low, band.high)]
+        values = np.ma.masked_invalid(np.concatenate(later))
+        if values.count() and (margin := 0.05 * values.ptp()):
+            axes.set_ylim(values.min() - margin, values.max() + margin)
 
 
 def _logarithmic(axes: Axes) -> None:

@@ -132,12 +132,14 @@ def _run(path: Path, file: h5py.File, at: str) -> Run:
 
 def _numbers(file: h5py.File, name: str) -> np.ndarray | None:
     """Through h5py's low-level calls, which take a third of the time of `file[name][()]`."""
+    if not file.id.links.exists(name.partition("/")[0].encode()):
+        return None
     try:
         dataset = h5py.h5d.open(file.id, name.encode())
     except KeyError:
         return None
     values = np.empty(dataset.shape)
-    dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, values)
+    dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, values, h5py.h5t.NATIVE_DOUBLE)
     return values
 
 

@@ -1,29 +1,19 @@
 """Putting a report into its folder."""
 
 import re
-import warnings
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from flcore.errors import UsageError
 from flcore.files import replacing
 from flcore.report import tables
 from flcore.report.comparison import Choices, Comparison
-from flcore.report.curves import MOST_LINES
+from flcore.report.curves import Drawing
 from flcore.report.page import page
 
 PARTS = ("tables", "figures", "page")
 PAGE = "report.html"
 FORMATS = ("png", "pdf", "svg")
-
-
-@dataclass(frozen=True)
-class Drawing:
-    x: Sequence[str] = ("round", "seconds", "virtual_time", "bytes")
-    y: Sequence[str] = ("accuracy",)
-    formats: Sequence[str] = ("png",)
-    lines: int = MOST_LINES
 
 
 def write_report(
@@ -49,7 +39,7 @@ def write_report(
         for name, text in texts.items():
             with replacing(out / name) as draft:
                 draft.write_text(text, encoding="utf-8")
-        drawn = list(_draw(comparisons, drawing, out)) if "figures" in parts else []
+        drawn = _draw(comparisons, drawing, out) if "figures" in parts else []
     except OSError as error:
         raise UsageError(
             f"Cannot write to {out}: {error.strerror}. Name another folder with --out."
@@ -57,19 +47,19 @@ def write_report(
     return [*drawn, *(out / name for name in texts)]
 
 
-def _draw(comparisons: Sequence[Comparison], drawing: Drawing, out: Path) -> Iterator[Path]:
-    import matplotlib
+def _draw(comparisons: Sequence[Comparison], drawing: Drawing, out: Path) -> list[Path]:
+    from joblib import Parallel, cpu_count, delayed
 
-    from flcore.report.figures import STYLE, figures, save
+    from flcore.report.figures import draw
 
-    taken: set[str] = set()
-    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from")
-        for comparison in comparisons:
-            stem = re.sub(r"[^\w.+]+", "-", comparison.title, flags=re.ASCII).strip("-.")[:100] or "runs"
-            stem += f"-{len(taken) + 1}" * (stem.casefold() in taken)
-            taken.add(stem.casefold())
-            for name, figure in figures(comparison, drawing.x, drawing.y, drawing.lines):
-                for path in (out / f"{stem}-{name}.{suffix}" for suffix in drawing.formats):
-                    save(figure, path)
-                    yield path
+    stems: dict[str, Path] = {}
+    for comparison in comparisons:
+        stem = re.sub(r"[^\w.+]+", "-", comparison.title, flags=re.ASCII).strip("-.")[:100] or "runs"
+        while stem.casefold() in stems:
+            stem += f"-{len(stems) + 1}"
+        stems[stem.casefold()] = out / stem
+    # Starting a process takes about as long as drawing one comparison.
+    in_parallel = Parallel(n_jobs=max(1, min(cpu_count(), len(comparisons) // 2)))
+    tasks = zip(comparisons, stems.values(), strict=True)
+    drawn = in_parallel(delayed(draw)(comparison, drawing, stem) for comparison, stem in tasks)
+    return [path for paths in drawn for path in paths]

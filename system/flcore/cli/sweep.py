@@ -1,0 +1,99 @@
+"""`flcore sweep`: tune and run a grid of experiments, and report on them."""
+
+import sys
+from pathlib import Path
+from textwrap import indent
+from typing import Any
+
+from flcore.cli import report
+from flcore.cli.parser import Parser
+from flcore.errors import RunError, UsageError
+from flcore.files import say
+from flcore.sweep.course import Course
+from flcore.sweep.running import headcount, planned, results_folder, run_sweep
+from flcore.sweep.spec import Sweep, read_sweep
+
+
+def _parser() -> Parser:
+    parser = Parser("sweep", "Tune and run a grid of experiments. The same command resumes it.")
+    add = parser.add_argument
+    add("file", type=Path, metavar="FILE.toml", help="see docs/sweeps.md")
+    add("--dry-run", action="store_true", help="check the file and list its runs, without making any")
+    add("--fresh", action="store_true", help="move the earlier sweep aside instead of resuming it")
+
+    add = parser.add_argument_group("a part of the sweep").add_argument
+    add("-algo", "--algorithm", nargs="+", metavar="NAME", help="only these of its methods")
+    add("-data", "--dataset", nargs="+", metavar="NAME", help="only these of its data sets")
+
+    add = parser.add_argument_group("in place of the file's values").add_argument
+    add("--seed", nargs="+", metavar="S")
+    add("-gr", "--global_rounds", "--global-rounds", metavar="T", help="a larger number extends the runs")
+    add("--precision", metavar="X")
+    add("--optimizer", metavar="X")
+
+    add = parser.add_argument_group("where it runs").add_argument
+    add("--executor", metavar="pool|serial|ray", help="processes (the default), this process, or a cluster")
+    add("--ray-address", metavar="ADDRESS")
+    add("--workers", metavar="N", help="runs at once (default: one a card, or else one a core)")
+    add("--threads", metavar="N", help="CPU threads a run (default: 1)")
+    add("-dev", "--device", metavar="cpu|cuda|mps")
+    add("-did", "--device_id", "--device-id", metavar="0,1", help="cards to spread the runs over")
+
+    add = parser.add_argument_group("files").add_argument
+    add("--data-dir", metavar="DIR", help="default: dataset/")
+    add("--results-dir", metavar="DIR", help="the sweep's folder goes in it (default: results/)")
+    add("--raw", action="append", default=[], metavar="SOURCE=PATH", help="upstream files, not to download")
+    add("--plugin", action="append", metavar="FILE.py", help="registers a method, model or data set")
+    add("--checkpoint-every", metavar="ROUNDS")
+    return parser
+
+
+def main(argv: list[str]) -> None:
+    parser = _parser()
+    flags = {name: value for name, value in vars(parser.read(argv)).items() if value is not None}
+    path, is_dry = flags.pop("file"), flags.pop("dry_run")
+    if not all("=" in each for each in flags["raw"]):
+        parser.error("--raw takes SOURCE=PATH, such as FashionMNIST=downloads/fashion")
+    flags["raw"] = {
+        name: Path(raw).expanduser() for name, raw in (each.split("=", 1) for each in flags["raw"])
+    }
+    sweep = read_sweep(path, flags)
+    report_flags = _report_flags(path, sweep.report)
+    if is_dry:
+        _list(sweep, planned(sweep))
+        return
+    courses, progress = run_sweep(sweep, say)
+    say(f"\n{', '.join(f'{count:,} {status}' for status, count in progress.tally.items())}.\n")
+    for cell, outcome in progress.troubles:
+        print(f"{cell.label}: {outcome.status}\n{indent(outcome.message.strip(), '  ')}", file=sys.stderr)
+    if files := [str(cell.path) for course in courses for cell in course.finals if cell.path.exists()]:
+        report.main([*files, "--out", str(results_folder(sweep) / "report"), *report_flags])
+    if progress.troubles:
+        raise RunError(
+            f"{len(progress.troubles):,} of the runs did not finish, as listed above. "
+            "The same command tries them again, and skips the rest."
+        )
+
+
+def _report_flags(path: Path, table: dict[str, Any]) -> list[str]:
+    words = []
+    for name, value in table.items():
+        values = value if isinstance(value, list) else [] if isinstance(value, bool) else [value]
+        words += [f"--{name.replace('_', '-')}", *map(str, values)] * (value is not False)
+    try:
+        report.arguments(words)
+    except UsageError as error:
+        raise UsageError(f"{path}: in [report]: {error}") from None
+    return words
+
+
+def _list(sweep: Sweep, courses: list[Course]) -> None:
+    for course in courses:
+        if course.trial_count:
+            space = "; ".join(
+                f"{name} in {', '.join(map(str, values))}" for name, values in course.experiment.space.items()
+            )
+            say(f"{course.label}: {course.trial_count} trials of {course.trial_rounds} rounds over {space}")
+        for seed in sweep.seeds:
+            say(f"{course.label}, seed {seed}: {course.rounds} rounds")
+    say(f"{headcount(courses)}. Results would go to {results_folder(sweep)}")

@@ -1,0 +1,103 @@
+"""One run of a sweep: its file, how it is made, and what the sweep may learn from it."""
+
+import contextlib
+import hashlib
+import json
+import shutil
+import time
+import traceback
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import h5py
+
+import flcore
+from flcore.errors import DivergedError, RunError, UsageError
+from flcore.files import replacing
+from flcore.report.runs import TRIAL_GOAL
+from flcore.results.history import History
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    label: str
+    settings: dict[str, Any]
+    """For `flcore.run`."""
+
+    @property
+    def rounds(self) -> int:
+        return int(self.settings["global_rounds"])
+
+    @property
+    def is_trial(self) -> bool:
+        return str(self.settings["goal"]).startswith(TRIAL_GOAL)
+
+    @property
+    def path(self) -> Path:
+        return Path(self.settings["results_dir"], "{dataset}_{algorithm}_{goal}_0.h5".format(**self.settings))
+
+    def under(self, **settings: Any) -> "Cell":
+        return replace(self, settings=self.settings | settings)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """It holds no test score, so nothing in a sweep can be chosen on one."""
+
+    status: str
+    """finished, diverged or failed."""
+    validation: tuple[float, float] | None = None
+    """The final accuracy and the negated loss, which breaks ties: larger is better."""
+    message: str = ""
+    seconds: float = 0.0
+    was_done: bool = False
+
+
+def fingerprint(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:10]
+
+
+def run_cell(cell: Cell) -> Outcome:
+    """`flcore.run` decides what is done already, since it knows when the data or the code has changed."""
+    started, before = time.perf_counter(), _written_at(cell.path)
+    try:
+        if not Path(cell.settings["data_dir"]).is_dir():
+            raise UsageError(f"This machine has no {cell.settings['data_dir']}. All nodes must share it.")
+        last = (_earlier_rung(cell) or flcore.run(quiet=True, **cell.settings).stored).rows[-1]
+        scores = (float(last["rs_val_acc"]), -float(last["rs_val_loss"])) if "rs_val_acc" in last else None
+        outcome = Outcome("finished", scores)
+    except DivergedError as error:
+        outcome = Outcome("diverged", message=str(error))
+    except (UsageError, RunError) as error:
+        outcome = Outcome("failed", message=str(error))
+    except (Exception, SystemExit):
+        outcome = Outcome("failed", message=traceback.format_exc(limit=-3))
+    was_done = outcome.status == "finished" and before == _written_at(cell.path)
+    return replace(outcome, seconds=time.perf_counter() - started, was_done=was_done)
+
+
+def _written_at(path: Path) -> int | None:
+    return path.stat().st_mtime_ns if path.exists() else None
+
+
+def _earlier_rung(cell: Cell) -> History | None:
+    """A trial as it ended at these rounds, if it has been extended since."""
+    shelved = cell.path.with_suffix("") / f"round-{cell.rounds}" / cell.path.name
+    if not (cell.is_trial and shelved.exists() and cell.path.exists()):
+        return None
+    # If it is out of date, this moves it aside, with what it shelved.
+    with contextlib.suppress(DivergedError):
+        reached = History.read(cell.path).config["global_rounds"]
+        flcore.run(quiet=True, **cell.under(global_rounds=reached).settings)
+    return History.read(shelved) if shelved.exists() else None
+
+
+def crashed(cell: Cell, cause: str) -> Outcome:
+    """Its process could not say in the file that it failed, so that is done here, for reports to count."""
+    with contextlib.suppress(OSError, KeyError), replacing(cell.path) as draft:
+        shutil.copy(cell.path, draft)
+        with h5py.File(draft, "r+", locking=False) as file:
+            if file.attrs["status"] == "running":
+                file.attrs["status"] = "failed"
+    return Outcome("failed", message=f"Its process died ({cause}). If memory ran out, lower --workers.")

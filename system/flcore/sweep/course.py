@@ -1,0 +1,122 @@
+"""The runs that one experiment takes: its trials, and then the chosen settings under every seed."""
+
+from collections.abc import Generator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from flcore.config import Config
+from flcore.report.grouping import spelled
+from flcore.report.runs import TRIAL_GOAL
+from flcore.sweep import search
+from flcore.sweep.cells import Cell, Outcome, fingerprint
+from flcore.sweep.search import Point, Search, Trial
+from flcore.sweep.spec import Experiment, Sweep
+
+_VALIDATION_SHARE = 0.1
+
+Batches = Generator[list[Cell], list[Outcome], None]
+
+
+@dataclass(eq=False)
+class Course:
+    sweep: Sweep
+    experiment: Experiment
+    places: dict[str, Any]
+    """The data set's name as it is stored, the folders, and the other settings of the machine."""
+    has_validation: bool = False
+    """In the partition itself."""
+    trials: list[Trial] = field(default_factory=list)
+    finals: list[Cell] = field(default_factory=list)
+
+    @property
+    def label(self) -> str:
+        settings = self.experiment.settings
+        varied = spelled({name: settings[name] for name in self.experiment.axes})
+        return f"{settings['dataset']} {settings['algorithm']}" + f" ({varied})" * bool(varied)
+
+    @property
+    def rounds(self) -> int:
+        settings = {**self.experiment.method.defaults, **self.experiment.settings}
+        return int(settings.get("global_rounds", Config.global_rounds))
+
+    @property
+    def trial_rounds(self) -> int:
+        return (self.sweep.tuning and self.sweep.tuning.rounds) or self.rounds
+
+    @property
+    def trial_count(self) -> int:
+        tuning, points = self.sweep.tuning, search.size(self.experiment.space)
+        if not tuning or points == 1:
+            return 0
+        return min(tuning.trials, points) if tuning.sampler == "grid" else tuning.trials
+
+    def batches(self) -> Batches:
+        chosen = {name: values[0] for name, values in self.experiment.space.items()}
+        if self.trial_count:
+            self.trials = yield from self._tuned()
+            chosen = search.best_of(self.trials).point
+        self.finals = [self.final(chosen, seed) for seed in self.sweep.seeds]
+        yield self.finals
+
+    def _search(self) -> Search:
+        tuning, space = self.sweep.tuning, self.experiment.space
+        assert tuning
+        if tuning.sampler == "grid":
+            return search.grid(space, tuning.trials, self.trial_rounds)
+        can_extend = not self.experiment.method.scheduled
+        return search.parzen(space, tuning.trials, self.trial_rounds, tuning.seed, can_extend)
+
+    def _tuned(self) -> Generator[list[Cell], list[Outcome], list[Trial]]:
+        searching = self._search()
+        asked = next(searching)
+        while True:
+            outcomes = yield [self.trial(point, rounds) for point, rounds in asked]
+            try:
+                asked = searching.send(outcomes)
+            except StopIteration as end:
+                return list(end.value)
+
+    def trial(self, point: Point, rounds: int) -> Cell:
+        assert self.sweep.tuning
+        settings = self.experiment.settings | point | {"seed": self.sweep.tuning.seed}
+        if not (self.has_validation or settings.get("validation_share")):
+            settings["validation_share"] = _VALIDATION_SHARE
+        name = {"goal": TRIAL_GOAL + self._fingerprint(settings), "global_rounds": rounds}
+        name["results_dir"] = str(Path(self.places["results_dir"], "tuning"))
+        return Cell(f"{self.label}, trial {spelled(point)} to round {rounds}", settings | self.places | name)
+
+    def final(self, point: Point, seed: int) -> Cell:
+        settings = self.experiment.settings | point
+        name = {
+            "goal": f"{self._fingerprint(settings)}-seed{seed}",
+            "seed": seed,
+            "global_rounds": self.rounds,
+        }
+        label = ", ".join(filter(None, (self.label, spelled(point), f"seed {seed}")))
+        return Cell(label, settings | self.places | name)
+
+    def _fingerprint(self, settings: dict[str, Any]) -> str:
+        """Without the rounds, so that more of them extend a run; unless the grid compares run lengths."""
+        left_out = {"dataset", "global_rounds"} - set(self.experiment.axes)
+        partition = self.sweep.partitions.get(settings["dataset"])
+        return fingerprint(
+            {name: value for name, value in settings.items() if name not in left_out},
+            partition and (partition.source, partition.settings.recorded()),
+        )
+
+    def records(self) -> list[dict[str, Any]]:
+        """For the table of trials."""
+        return [
+            {
+                "experiment": self.label,
+                "trial": number,
+                "chosen": trial is search.best_of(self.trials),
+                "status": "pruned" if trial.is_pruned else trial.outcome.status,
+                "rounds": trial.rounds,
+                "validation_accuracy": trial.outcome.validation and trial.outcome.validation[0],
+                "file": self.trial(trial.point, trial.rounds).path.name,
+                **trial.point,
+            }
+            for number, trial in enumerate(self.trials, start=1)
+        ]
