@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The GPU tests, then the benchmark, on the first visible card. Its arguments go to versus_pfllib.py.
+# The GPU tests, then the benchmark, on the first visible card. Its arguments go to versus.py.
 # It installs and downloads nothing if it is given --raw for FashionMNIST, AGNews and Cifar10.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -8,6 +8,6 @@ python=${PYTHON:-python3}
 status=0
 "$python" -m pytest --quiet --numprocesses auto --maxprocesses 12 --dist worksteal \
     --timeout 120 --timeout-method thread tests/gpu || status=$?
-"$python" benchmarks/versus_pfllib.py --device cuda --workloads image lstm resnet cross-device \
-    --alone cross-device --rounds 20 --pfllib-rounds 1 "$@"
+"$python" benchmarks/versus.py --device cuda --workloads image lstm whole-resnet18 cross-device \
+    --rounds 20 --peer-rounds 1 "$@"
 exit $status

@@ -1,11 +1,11 @@
-"""The reference workloads: FedAvg, batch 10, one epoch, plain SGD, fp32."""
+"""The reference workloads and their data. Unless one says otherwise: FedAvg, batch 10, one epoch, SGD."""
 
 import argparse
 import shutil
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,32 +15,95 @@ sys.path.insert(0, str(SYSTEM))
 
 from flcore.data import open_dataset  # noqa: E402
 
+RATE = 0.005
+_EQUAL = "--partition iid"
+_VOCABULARY = "--vocab-size 32000"
+_SIMULATORS = ("Flower", "pfl")
+
 
 @dataclass(frozen=True)
 class Workload:
     folder: str
     """PFLlib picks its reader and the model's sizes from words in this name."""
     source: str
-    partition: str
-    flags: str
-    """Given to both programs."""
+    partition: str = ""
+    """Flags of `flcore data`, apart from the number of clients."""
+    model: str = "CNN"
+    flags: str = ""
+    """Given to both flcore and PFLlib."""
+    clients: int = 20
+    peers: tuple[str, ...] = ("PFLlib",)
+    batch_size: int = 10
+    join_ratio: float = 1.0
     eval_gap: int = 1
+    warm_up: int = 1
+    """Rounds that are not timed."""
+    repeated_to: int = 0
+    """Repeat the source's images up to this many. Clients must then come out in whole batches."""
+
+    def shrunk(self) -> "Workload":
+        """The same steps on a few samples, to see that every program runs."""
+        if self.repeated_to:
+            return replace(self, clients=8, join_ratio=0.25, repeated_to=self.repeated_to // self.clients * 8)
+        vocabulary = f" {_VOCABULARY}" if self.source == "AGNews" else ""
+        return replace(self, partition=f"--rows 60 {_EQUAL}{vocabulary}", clients=2, batch_size=10)
 
 
-BATCH_SIZE = 10
-_TEXT = "-ncl 4 -vs 32000"
+def _news(model: str, rows: int, clients: int = 20, partition: str = "") -> Workload:
+    partition = f"--rows {rows} {_VOCABULARY} {partition}".strip()
+    return Workload(f"BenchNews{rows}", "AGNews", partition, model, "-ncl 4 -vs 32000", clients)
+
+
+def _fashion(method: str, rows: int, flags: str = "", warm_up: int = 1) -> Workload:
+    folder, flags = f"BenchFashionMNIST{rows}", f"-algo {method} {flags}".strip()
+    return Workload(folder, "FashionMNIST", f"--rows {rows}", flags=flags, clients=10, warm_up=warm_up)
+
+
+def _cifar(model: str, rows: int, clients: int, partition: str = "") -> Workload:
+    partition = f"--rows {rows} {partition}".strip()
+    return Workload(f"BenchCifar10x{rows}", "Cifar10", partition, model, clients=clients)
+
+
+# Subsets are sized so that a round of PFLlib takes some seconds on two cores.
+MODELS = {
+    "cifar-cnn": _cifar("CNN", 5000, 10),
+    "cifar-resnet18": _cifar("ResNet18", 640, 4, _EQUAL),
+    "har": Workload("HAR", "HAR", model="HARCNN", flags="-ncl 6", clients=14),
+    "mnist-dnn": Workload("BenchMNIST", "MNIST", model="DNN"),
+    "textcnn": _news("TextCNN", 480, 4, _EQUAL),
+    "transformer": _news("Transformer", 108, 2, _EQUAL),
+}
+METHODS = {
+    "ditto": _fashion("Ditto", 3000, "-mu 0.1 -pls 1"),
+    "fedrep": _fashion("FedRep", 6000, "-pls 1"),
+    "pfedme": _fashion("pFedMe", 1500, "-bt 1 -lam 15 -K 5 -lrp 0.01"),
+    # The gate's first fit, which takes many passes, falls in the second round.
+    "fedala": _fashion("FedALA", 6000, "-et 1 -s 80 -p 2", warm_up=2),
+    "fedproto": _fashion("FedProto", 6000, "-lam 1"),
+    "fedamp": _fashion("FedAMP", 6000, "-alk 0.05 -lam 0.005 -sg 1"),
+    "fedfomo": _fashion("FedFomo", 6000, "-M 5"),
+    "scaffold": _fashion("SCAFFOLD", 6000, "-slr 1"),
+    "moon": _fashion("MOON", 3000, "-mu 1 -tau 0.5"),
+}
 WORKLOADS = {
-    "image": Workload("BenchFashionMNIST", "FashionMNIST", "", "-m CNN"),
-    "lstm": Workload("BenchNews1500", "AGNews", "--rows 1500 --vocab-size 32000", f"-m LSTM {_TEXT}"),
-    "fasttext": Workload("BenchNews7600", "AGNews", "--rows 7600 --vocab-size 32000", f"-m fastText {_TEXT}"),
-    "resnet": Workload("BenchCifar10", "Cifar10", "", "-m ResNet18"),
+    "image": Workload("BenchFashionMNIST", "FashionMNIST", peers=("PFLlib", *_SIMULATORS)),
+    "lstm": _news("LSTM", 1500),
+    "fasttext": _news("fastText", 7600),
+    **MODELS,
+    **METHODS,
     "cross-device": Workload(
         "BenchCifar10x1000",
         "Cifar10",
-        "--partition iid --clients 1000 --train-share 0.84",
-        "-m CNN -nc 1000 -jr 0.05 -eg 10",
+        f"{_EQUAL} --train-share 0.84",
+        clients=1000,
+        peers=_SIMULATORS,
+        join_ratio=0.05,
         eval_gap=10,
+        repeated_to=60_000,
     ),
+    "two-clients": replace(_cifar("ResNet56", 514, 2, _EQUAL), peers=("plain PyTorch",), batch_size=64),
+    "bf16": replace(_fashion("FedAvg", 3000), peers=("flcore bf16",)),
+    "whole-resnet18": Workload("BenchCifar10", "Cifar10", model="ResNet18"),
 }
 
 
@@ -50,57 +113,70 @@ def add_data_flags(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME=PATH",
-        help="upstream files of FashionMNIST, AGNews or Cifar10 (default: download them)",
+        help="upstream files of FashionMNIST, MNIST, Cifar10, HAR or AGNews (default: download them)",
     )
     parser.add_argument(
         "--scratch",
-        type=Path,
+        type=lambda text: Path(text).resolve(),
         default=Path(tempfile.gettempdir()) / "flcore-benchmarks",
         help="where partitions are kept between benchmarks (default: %(default)s)",
     )
 
 
-def prepare(workload: Workload, arguments: argparse.Namespace, for_pfllib: bool) -> Path:
-    """Returns flcore's data folder. PFLlib's copy of the partition goes in `<scratch>/dataset`."""
+def prepare(workload: Workload, arguments: argparse.Namespace, export: bool = False) -> Path:
+    """Returns flcore's data folder. An export goes in `<scratch>/dataset`, in PFLlib's layout."""
     data_dir, raw = arguments.scratch / "flcore", dict(each.split("=", 1) for each in arguments.raw)
-
-    def flcore_data(*words: object) -> None:
-        command = [sys.executable, "-m", "flcore", "data", *map(str, words), "--data-dir", str(data_dir)]
-        subprocess.run(command, check=True, cwd=SYSTEM, stdout=subprocess.DEVNULL)
-
-    source: list[object] = [workload.source, "--name", workload.folder]
-    source += ["--raw", Path(raw[workload.source]).resolve()] if workload.source in raw else []
-    if workload is WORKLOADS["cross-device"]:
-        prepare(WORKLOADS["resnet"], arguments, for_pfllib=False)
-        source = [workload.folder, "--raw", _repeated(data_dir, 60_000)]
-    export = ["--export-pfllib", arguments.scratch / "dataset" / workload.folder] if for_pfllib else []
-    flcore_data(*source, *workload.partition.split(), *export)
+    exported = arguments.scratch / "dataset" / workload.folder
+    if (data_dir / workload.folder).exists() and (not export or (exported / "config.json").exists()):
+        return data_dir
+    words: list[object] = [workload.source, "--name", workload.folder]
+    words += ["--raw", Path(raw[workload.source]).resolve()] if workload.source in raw else []
+    if workload.repeated_to:
+        whole = WORKLOADS["whole-resnet18"]
+        prepare(whole, arguments)
+        words = [workload.folder, "--raw", _repeated(whole.folder, data_dir, workload.repeated_to)]
+    words += ["--clients", workload.clients, *workload.partition.split(), "--data-dir", data_dir]
+    words += ["--export-pfllib", exported] if export else []
+    command = [sys.executable, "-m", "flcore", "data", *map(str, words)]
+    subprocess.run(command, check=True, cwd=SYSTEM, stdout=subprocess.DEVNULL)
     return data_dir
 
 
-def in_whole_batches(workload: Workload, scratch: Path) -> Path:
-    """A data folder whose clients hold no partial batch, which PFLlib would skip and flcore would not."""
-    source, target = (
-        scratch / "dataset" / workload.folder,
-        scratch / "whole-batches" / "dataset" / workload.folder,
-    )
-    if not (target / "config.json").exists():
-        shutil.copytree(source / "test", target / "test", dirs_exist_ok=True)
-        (target / "train").mkdir(exist_ok=True)
-        for path in (source / "train").iterdir():
-            data = np.load(path, allow_pickle=True)["data"].item()  # Written a moment ago, by `prepare`.
-            whole = {name: rows[: len(rows) // BATCH_SIZE * BATCH_SIZE] for name, rows in data.items()}
-            np.savez_compressed(target / "train" / path.name, data=whole)
-        shutil.copy(source / "config.json", target)
-    open_dataset(workload.folder, target.parent, lambda text: None)
-    return target.parent
+def client_files(workload: Workload, arguments: argparse.Namespace) -> Path:
+    """The workload in PFLlib's layout, without the partial batches that PFLlib alone would skip."""
+    exported = arguments.scratch / "dataset" / workload.folder
+    prepare(workload, arguments, export=True)
+    if workload.repeated_to:
+        return exported
+    trimmed = arguments.scratch / "whole-batches" / "dataset" / workload.folder
+    if not (trimmed / "config.json").exists():
+        trim(exported, trimmed, workload.batch_size)
+    return trimmed
 
 
-def _repeated(data_dir: Path, count: int) -> Path:
-    """Cifar10's images, repeated if fewer than `count` are at hand."""
+def data_dir_of(workload: Workload, arguments: argparse.Namespace) -> Path:
+    """Where flcore finds the samples of `client_files`, ready to use."""
+    if workload.repeated_to:
+        return prepare(workload, arguments)
+    data_dir = client_files(workload, arguments).parent
+    open_dataset(workload.folder, data_dir, lambda text: None)
+    return data_dir
+
+
+def trim(source: Path, target: Path, batch_size: int) -> None:
+    shutil.copytree(source / "test", target / "test", dirs_exist_ok=True)
+    (target / "train").mkdir(exist_ok=True)
+    for path in (source / "train").iterdir():
+        data = np.load(path, allow_pickle=True)["data"].item()  # Written by `prepare`.
+        whole = {name: rows[: len(rows) // batch_size * batch_size] for name, rows in data.items()}
+        np.savez_compressed(target / "train" / path.name, data=whole)
+    shutil.copy(source / "config.json", target)
+
+
+def _repeated(folder: str, data_dir: Path, count: int) -> Path:
     path = data_dir / "cifar10-repeated.npz"
     if not path.exists():
-        data = open_dataset(WORKLOADS["resnet"].folder, data_dir, print)
+        data = open_dataset(folder, data_dir, print)
         parts = [
             data.load(client, split) for client in range(data.num_clients) for split in ("train", "test")
         ]

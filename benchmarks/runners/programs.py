@@ -1,0 +1,104 @@
+"""How each program is started, with every core and its best settings."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from joblib import cpu_count
+from workloads import RATE, SYSTEM, Workload, client_files, data_dir_of
+
+from runners.follow import Launch
+
+CORES = cpu_count()
+_HERE = Path(__file__).resolve().parent
+
+Starter = Callable[[Workload, argparse.Namespace, Path], Launch]
+"""Its last argument is an empty folder that lasts as long as the run."""
+
+
+def _environment(**more: object) -> dict[str, str]:
+    inherited = {k: v for k, v in os.environ.items() if not k.endswith("_NUM_THREADS") and k != "PYTHONPATH"}
+    return inherited | {name: str(value) for name, value in more.items()}
+
+
+def _flags(workload: Workload, arguments: argparse.Namespace) -> list[object]:
+    """The same words for flcore and for PFLlib."""
+    return [
+        *("-data", workload.folder, "-m", workload.model, "-nc", workload.clients, "-dev", arguments.device),
+        *("-lr", RATE, "-lbs", workload.batch_size, "-jr", workload.join_ratio, "-eg", workload.eval_gap),
+        *("-gr", 10**6, *workload.flags.split()),
+    ]
+
+
+def _flcore(*more: object) -> Starter:
+    def launch(workload: Workload, arguments: argparse.Namespace, temporary: Path) -> Launch:
+        command = [sys.executable, SYSTEM / "main.py", *_flags(workload, arguments), *more]
+        command += ["--data-dir", data_dir_of(workload, arguments), "--results-dir", temporary]
+        return Launch(
+            [*command, *arguments.flcore.split()], temporary, _environment(), opens_with_scores=True
+        )
+
+    return launch
+
+
+def _pfllib(workload: Workload, arguments: argparse.Namespace, temporary: Path) -> Launch:
+    (temporary / "dataset").symlink_to(client_files(workload, arguments).parent)  # It reads ../dataset.
+    (temporary / "system").mkdir()
+    command = [sys.executable, "-P", _HERE / "on_pfllib.py", arguments.pfllib / "system", CORES]
+    return Launch([*command, *_flags(workload, arguments)], temporary / "system", _environment())
+
+
+def _plain(
+    python: object,
+    module: str,
+    workload: Workload,
+    arguments: argparse.Namespace,
+    folder: Path,
+    **more: object,
+) -> Launch:
+    """A program built on `plain.py`."""
+    settings = {"files": str(client_files(workload, arguments)), "model": workload.model, "rate": RATE}
+    settings |= {"clients": workload.clients, "cohort": round(workload.clients * workload.join_ratio)}
+    settings |= {"batch_size": workload.batch_size, "eval_gap": workload.eval_gap, "cores": CORES}
+    environment = _environment(PYTHONPATH=_HERE.parent, CUDA_VISIBLE_DEVICES="", **more)
+    return Launch([python, "-m", f"runners.{module}", json.dumps(settings)], folder, environment)
+
+
+def _flower(workload: Workload, arguments: argparse.Namespace, temporary: Path) -> Launch:
+    # Without this file in the home folder, Ray asks cloud metadata services where it runs.
+    (temporary / "ray_bootstrap_config.yaml").write_text("{}")
+    offline = {"FLWR_TELEMETRY_ENABLED": 0, "FLWR_DISABLE_UPDATE_CHECK": 1, "RAY_USAGE_STATS_ENABLED": 0}
+    offline |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0}  # On Linux too, this keeps Ray on loopback.
+    more = {"HOME": temporary, "RAY_TMPDIR": temporary, "OMP_NUM_THREADS": 1, **offline}
+    return _plain(arguments.flower, "on_flower", workload, arguments, temporary, **more)
+
+
+def _pfl(workload: Workload, arguments: argparse.Namespace, temporary: Path) -> Launch:
+    more = {"OMP_NUM_THREADS": 1, "GLOO_SOCKET_IFNAME": "lo"}
+    return _plain(arguments.pfl, "on_pfl", workload, arguments, temporary, **more)
+
+
+def _loop(workload: Workload, arguments: argparse.Namespace, temporary: Path) -> Launch:
+    return _plain(sys.executable, "on_pytorch", workload, arguments, temporary)
+
+
+def _import_torch(workload: Workload, arguments: argparse.Namespace, temporary: Path) -> Launch:
+    command = [sys.executable, "-c", "import torch; print('First training step')"]
+    return Launch(command, temporary, _environment())
+
+
+PROGRAMS: dict[str, Starter] = {
+    "flcore": _flcore(),
+    "flcore bf16": _flcore("--precision", "bf16"),
+    "flcore, probed": _flcore("--plugin", _HERE / "probe.py", "-algo", "ProbedFedAvg"),
+    "PFLlib": _pfllib,
+    "Flower": _flower,
+    "pfl": _pfl,
+    "plain PyTorch": _loop,
+    "import torch": _import_torch,
+}
+NEEDS_FLAG = {"PFLlib": "pfllib", "Flower": "flower", "pfl": "pfl"}
+CPU_ONLY = ("Flower", "pfl", "plain PyTorch")
