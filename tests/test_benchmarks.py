@@ -113,7 +113,7 @@ def test_the_peers_get_the_same_model(bench, name, shape):
     theirs.load_state_dict(dict(zip(theirs.state_dict(), ours.state_dict().values(), strict=True)))
     x = torch.randn(2, *shape)
     with torch.no_grad():
-        torch.testing.assert_close(theirs(x), ours(x), atol=1e-3, rtol=1e-3)
+        assert torch.allclose(theirs(x), ours(x), atol=1e-4, rtol=1e-3)
 
 
 def test_the_peers_score_every_sample_of_the_trimmed_files_once(bench, tmp_path):
