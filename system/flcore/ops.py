@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from flcore.models.layers.deferred import Factored, factored_gradients
 from flcore.patches import add_change, patched_tables
 from flcore.trees import copy_all
 
@@ -167,6 +168,11 @@ def gradients(loss: Tensor, parameters: Iterable[Tensor], retain_graph: bool = F
     )
 
 
+def descent_gradients(loss: Tensor, parameters: Iterable[Tensor]) -> list[Tensor | Factored]:
+    """As `gradients`, but faster, and of use to `descend` alone."""
+    return factored_gradients(loss, list(parameters))
+
+
 def norm(many: Sequence[Tensor]) -> Tensor:
     return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(list(many))))
 
@@ -181,12 +187,25 @@ def clipped(grads: Sequence[Tensor], limit: float) -> list[Tensor]:
 
 
 @torch.no_grad()
-def descend(parameters: Iterable[Tensor], direction: Iterable[Tensor], rate: Rate) -> None:
+def descend(parameters: Iterable[Tensor], direction: Iterable[Tensor | Factored], rate: Rate) -> None:
     """parameters -= rate * direction"""
-    if isinstance(rate, Tensor):
-        torch._foreach_sub_(list(parameters), torch._foreach_mul(list(direction), rate))
-    else:
-        torch._foreach_add_(list(parameters), list(direction), alpha=-rate)
+    moving, dense = [], []
+    for parameter, entry in zip(parameters, direction, strict=True):
+        products, rest = entry if isinstance(entry, Factored) else ((), entry)
+        for part, left, right in products:
+            if isinstance(rate, Tensor):
+                part.addmm_(left * -rate, right)
+            else:
+                part.addmm_(left, right, alpha=-rate)
+        if rest is not None and rest.is_sparse:
+            parameter.index_add_(0, rest._indices()[0], rest._values() * -rate)
+        elif rest is not None:
+            moving.append(parameter)
+            dense.append(rest)
+    if dense and isinstance(rate, Tensor):
+        torch._foreach_sub_(moving, torch._foreach_mul(dense, rate))
+    elif dense:
+        torch._foreach_add_(moving, dense, alpha=-rate)
 
 
 @torch.no_grad()

@@ -7,6 +7,8 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from flcore.models import place
 from flcore.models.layers import tapwise, winograd
 from flcore.models.layers.conv import Conv2d, ConvPoolReLU
+from flcore.models.layers.dropout import Dropout
+from flcore.models.layers.linear import Linear
 from flcore.models.layers.lstm import pack, run_packed
 from flcore.models.layers.norm import BatchNorm2d
 
@@ -39,7 +41,7 @@ def test_winograd_keeps_five_digits_in_float32(side, kernel):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("size", [(1, 1), (2, 2), (4, 3), (1, 5)])
+@pytest.mark.parametrize("size", [(1, 1), (2, 2), (4, 3), (1, 5), (8, 7)])
 @pytest.mark.parametrize(("kernel", "stride", "padding"), [(3, 1, 1), (3, 2, 1), (1, 2, 0), (5, 1, 2)])
 def test_tapwise_is_a_convolution(assert_same_function, layout, size, kernel, stride, padding):
     x, weight = leaf(2, 3, *size, layout=layout), leaf(4, 3, kernel, kernel, layout=layout)
@@ -89,6 +91,44 @@ def test_conv_pool_relu_is_the_three_layers(assert_same_function, shape, padding
         assert_same_function(lambda: layer(x), plain, [x, *layer.parameters()], order)
 
 
+@pytest.mark.parametrize("padding", [0, 2])
+@pytest.mark.parametrize("shape", [(3, 1, 28, 28), (1, 1, 9, 12), (2, 1, 6, 7)])
+def test_a_first_block_needs_no_gradient_for_its_images(assert_same_function, shape, padding):
+    layer, x = place(ConvPoolReLU(1, 32, 5, padding), "cpu", torch.float64), leaf(*shape).detach()
+
+    def plain():
+        return functional.max_pool2d(nn.Conv2d.forward(layer, x).relu(), 2)
+
+    for order in (1, 2):
+        assert_same_function(lambda: layer(x), plain, layer.parameters(), order)
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("shape", [(3, 512), (512,), (2, 3, 512)])
+def test_linear_is_pytorchs(assert_same_function, shape, bias):
+    layer, x = Linear(512, 256, bias, dtype=torch.float64), leaf(*shape)
+    for order in (1, 2):
+        assert_same_function(
+            lambda: layer(x).relu_(),
+            lambda: nn.Linear.forward(layer, x).relu(),
+            [x, *layer.parameters()],
+            order,
+        )
+
+
+@pytest.mark.parametrize("p", [0.1, 0.8])
+def test_dropout_drops_independently_and_keeps_the_mean(p):
+    layer, x = Dropout(p), leaf(301, 333)
+    y = layer(x)
+    kept = (y != 0).flatten().double()
+    assert kept.mean() == pytest.approx(1 - p, abs=0.005)
+    assert (kept[:-1:2] * kept[1::2]).mean() == pytest.approx((1 - p) ** 2, abs=0.008)
+    torch.testing.assert_close(y, x * (y != 0) / (1 - p))
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0].flatten(), kept / (1 - p))
+    assert not layer(x).equal(y)
+    assert layer.eval()(x).equal(x)
+
+
 def test_a_blank_background_gets_its_gradient_once(assert_same_function):
     layers = place(nn.Sequential(ConvPoolReLU(1, 32, 5), ConvPoolReLU(32, 8, 5)), "cpu", torch.float64)
     x = functional.pad(torch.rand(2, 1, 6, 6, dtype=torch.float64), (0, 22, 0, 22), value=-1)
@@ -131,7 +171,7 @@ def test_pack_orders_tokens_by_time():
     assert packed.tokens[packed.last].tolist() == [1, 4, 6]
 
 
-@pytest.mark.parametrize("lengths", [[1], [1, 1], [4, 4], [19, 17, 17, 3, 1]])
+@pytest.mark.parametrize("lengths", [[1], [1, 1], [4, 4], [19, 17, 17, 3, 1], [4] * 300 + [2] * 9])
 @pytest.mark.parametrize(
     ("width", "dtype", "order", "tolerance"),
     [(5, torch.float64, 1, 1e-9), (5, torch.float64, 2, 1e-9), (256, torch.float32, 1, 1e-5)],

@@ -8,6 +8,7 @@ from flcore.data.spec import DataSpec
 from flcore.models.base import Model, ModelOptions, with_linear_head
 from flcore.models.dense import hidden_layers
 from flcore.models.layers.conv import Conv2d, ConvPoolReLU
+from flcore.models.layers.linear import Linear
 from flcore.models.layers.norm import BatchNorm1d, normalisation
 
 
@@ -39,7 +40,7 @@ def digit5_cnn(spec: DataSpec, options: ModelOptions) -> Model:
         return [Conv2d(inputs, filters, 5, padding=2), normalisation(options, filters), nn.ReLU()]
 
     def dense(inputs: int, outputs: int) -> list[nn.Module]:
-        return [nn.Linear(inputs, outputs), normalisation(options, outputs, BatchNorm1d), nn.ReLU()]
+        return [Linear(inputs, outputs), normalisation(options, outputs, BatchNorm1d), nn.ReLU()]
 
     channels, height, width = spec.shape
     base = nn.Sequential(

@@ -7,11 +7,12 @@ from torch import nn
 
 from flcore.data.spec import DataSpec
 from flcore.models.base import Model, ModelOptions, with_linear_head
+from flcore.models.layers.linear import Linear
 
 
 def hidden_layers(*widths: int) -> list[nn.Module]:
     """A linear layer and a ReLU from each width to the next."""
-    return [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
+    return [layer for pair in pairwise(widths) for layer in (Linear(*pair), nn.ReLU())]
 
 
 def _perceptron(spec: DataSpec, *hidden: int) -> Model:

@@ -19,7 +19,9 @@ def place(model: M, device: torch.device | str, dtype: torch.dtype) -> M:
     on_cpu = torch.device(device).type == "cpu"
     has_onednn = torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
     for layer in model.modules():
-        if isinstance(layer, Conv2d):
+        if isinstance(layer, Conv2d) and on_cpu and layer.reads_taps_apart:
+            layer.weight.data = layer.weight.data.permute(2, 3, 0, 1).contiguous().permute(2, 3, 0, 1)
+        elif isinstance(layer, Conv2d):
             # Without oneDNN, a few filters are too few to fill the vector registers.
             is_faster = on_cpu and (has_onednn or layer.out_channels >= 32)
             layout = torch.channels_last if is_faster else torch.contiguous_format

@@ -10,6 +10,7 @@ from torch.nn import functional
 from flcore.data.spec import DataSpec
 from flcore.models.base import Model, ModelOptions, Renamed, with_linear_head
 from flcore.models.layers.conv import Conv2d
+from flcore.models.layers.linear import Linear
 from flcore.models.layers.norm import normalisation
 
 
@@ -52,17 +53,29 @@ def cifar_resnet(blocks_per_stage: int, spec: DataSpec, options: ModelOptions) -
         first = BasicBlock(16, 16) if stage == 1 else BasicBlock(width // 2, width, 2, _HalveAndWiden())
         rest = (BasicBlock(width, width) for _ in range(blocks_per_stage - 1))
         parts[f"layer{stage}"] = nn.Sequential(first, *rest)
-    base = nn.Sequential(OrderedDict(parts, avgpool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten()))
+    base = nn.Sequential(OrderedDict(parts, avgpool=_GlobalAverage(), flatten=nn.Flatten()))
     for layer in base.modules():
         if isinstance(layer, nn.Conv2d):
             nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
     return with_linear_head(_with_own_layers(base, options), 64, spec, scoring_batch=25)
 
 
+class _GlobalAverage(nn.Module):
+    """`nn.AdaptiveAvgPool2d(1)`, whose gradient keeps the input's layout.
+
+    Shortcuts carry that gradient through the network, and every ReLU and norm is slow on mixed layouts.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.avg_pool2d(x, x.shape[2:]) if x.is_cpu else functional.adaptive_avg_pool2d(x, 1)
+
+
 class _HalveAndWiden(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         half = x.shape[1] // 2
-        return functional.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, half, half))
+        # Slicing's gradient would not keep the input's layout either.
+        halved = functional.avg_pool2d(x, 1, 2) if x.is_cpu else x[:, :, ::2, ::2]
+        return functional.pad(halved, (0, 0, 0, 0, half, half))
 
 
 class _AverageToGrid(nn.Module):
@@ -98,6 +111,10 @@ def _with_own_layers(network: nn.Module, options: ModelOptions) -> nn.Module:
     for name, layer in list(network.named_modules()):
         if type(layer) is nn.Conv2d:
             layer.__class__ = Conv2d
+        elif type(layer) is nn.AdaptiveAvgPool2d and layer.output_size in (1, (1, 1)):
+            network.set_submodule(name, _GlobalAverage())
+        elif type(layer) is nn.Linear:
+            layer.__class__ = Linear
         elif type(layer) is nn.BatchNorm2d:
             replacement: Any = normalisation(options, layer.num_features)
             replacement.eps = layer.eps

@@ -30,22 +30,24 @@ class SGD:
     def direction(self, grads: list[Tensor], *history: list[Tensor]) -> Sequence[Tensor]:
         return grads
 
+    def move(self, parameters: list[Tensor], grads: list[Tensor], rate: Rate, *history: list[Tensor]) -> None:
+        descend(parameters, self.direction(grads, *history), rate)
+
     def step(self, grads: list[Tensor], rate: Rate) -> None:
         """Call it with gradient recording off."""
-        if not any(grad.is_sparse for grad in grads):
-            descend(self.parameters, self.direction(grads, *self.history), rate)
+        if not self.history or not any(grad.is_sparse for grad in grads):
+            self.move(self.parameters, grads, rate, *self.history)
             return
         for parameter, grad, *history in zip(self.parameters, grads, *self.history, strict=True):
             if not grad.is_sparse:
-                descend([parameter], self.direction([grad], *([slot] for slot in history)), rate)
+                self.move([parameter], [grad], rate, *([slot] for slot in history))
                 continue
-            if history:  # History needs each row's whole gradient; plain SGD can add it in pieces.
-                grad = grad.coalesce()
-            rows = grad._indices()[0]
-            touched = [[slot.index_select(0, rows)] for slot in history]
-            parameter.index_add_(0, rows, self.direction([grad._values()], *touched)[0] * -rate)
-            for slot, (updated,) in zip(history, touched, strict=True):
-                slot.index_copy_(0, rows, updated)
+            grad = grad.coalesce()  # History needs each row's whole gradient.
+            rows, wholes = grad._indices()[0], (parameter, *history)
+            touched, *its_history = parts = [[whole.index_select(0, rows)] for whole in wholes]
+            self.move(touched, [grad._values()], rate, *its_history)
+            for whole, (part,) in zip(wholes, parts, strict=True):
+                whole.index_copy_(0, rows, part)
 
 
 class Momentum(SGD):
@@ -69,6 +71,16 @@ class Adagrad(SGD):
         spread = torch._foreach_sqrt(squares)
         torch._foreach_add_(spread, 1e-10)
         return torch._foreach_div(grads, spread)
+
+    def move(self, parameters: list[Tensor], grads: list[Tensor], rate: Rate, *history: list[Tensor]) -> None:
+        # One pass over memory instead of five. The kernel pairs values by address, so layouts must agree.
+        if isinstance(rate, Tensor) or not all(p.is_cpu and p.is_contiguous() for p in parameters):
+            super().move(parameters, grads, rate, *history)
+            return
+        torch._fused_adagrad_(
+            parameters, [grad.contiguous() for grad in grads], history[0], [torch.ones(())] * len(grads),
+            lr=rate, lr_decay=0, weight_decay=0, eps=1e-10, maximize=False,
+        )  # fmt: skip
 
 
 class Adam(SGD):

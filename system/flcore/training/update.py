@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor, nn
 
-from flcore.ops import Rate, approach, clipped, descend, gradients, trainable
+from flcore.ops import Rate, approach, clipped, descend, descent_gradients, gradients, trainable
 from flcore.training.optimizers import OPTIMIZERS
 from flcore.training.samples import Batch, Chunk
 
@@ -76,13 +76,15 @@ class Update:
                 loss = rule.function(*arguments, **inputs)
         else:
             loss = rule.function(*arguments, **inputs)
-        if self.groups:
+        if self.groups and self.penalties_apart and not rule.clip:
+            self._apply(descent_gradients(loss, self.parameters), rate)
+        elif self.groups:
             grads = gradients(loss, self.parameters)
             self._apply(clipped(grads, rule.clip) if rule.clip else grads, rate)
         return loss.detach()
 
     @torch.no_grad()
-    def _apply(self, all_grads: list[Tensor], base_rate: Rate) -> None:
+    def _apply(self, all_grads: list[Any], base_rate: Rate) -> None:
         strength = self.rule.pull_strength
         for members, optimizer, factor in self.groups:
             rate = base_rate if factor == 1 else base_rate * factor

@@ -44,7 +44,7 @@ def moreau_step(
     theta = ops.trainable(personal).values()
     for _ in range(K):
         loss = cross_entropy(personal, batch)
-        grads = ops.gradients(loss, theta)
+        grads = ops.descent_gradients(loss, theta)
         ops.approach(theta, local.values(), personal_rate * lamda)
         ops.descend(theta, grads, personal_rate)
     ops.approach(local.values(), theta, rate * lamda)

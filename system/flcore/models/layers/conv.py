@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from flcore.models.layers import tapwise, winograd
+from flcore.models.layers import patchwise, pooled, tapwise, winograd
 from flcore.models.layers.eager import is_eager_cpu, is_full_precision
 
 
@@ -17,30 +17,58 @@ class Conv2d(nn.Conv2d):
             return super().forward(x)
         return y if self.bias is None else y + self.bias.view(-1, 1, 1)
 
+    @property
+    def reads_taps_apart(self) -> bool:
+        """Whether small images are convolved by products that want each tap's weights to lie together."""
+        return self._is_ordinary() and (self._has_channels_to_transform() or self._has_channels_for_taps())
+
+    def _is_ordinary(self) -> bool:
+        kernel, stride, padding = self.kernel_size, self.stride, self.padding
+        return (
+            (self.groups, self.dilation, self.padding_mode) == (1, (1, 1), "zeros")
+            and not isinstance(padding, str)
+            and (kernel[0], stride[0], padding[0]) == (kernel[1], stride[1], padding[1])
+        )
+
+    def _has_channels_to_transform(self) -> bool:
+        # Winograd's transforms cost in proportion to the channels and the side, and save by their square.
+        return self.stride[0] == 1 and self.in_channels >= {3: 32, 5: 16}.get(self.kernel_size[0], torch.inf)
+
+    def _has_channels_for_taps(self) -> bool:
+        return self.in_channels >= 128
+
     def _may_use_products(self, x: Tensor) -> bool:
         return (
             is_eager_cpu(x)
             and is_full_precision(x)
             and x.dim() == 4
             and x.numel() > 0
-            and (self.groups, self.dilation, self.padding_mode) == (1, (1, 1), "zeros")
-            and not isinstance(self.padding, str)
-            and all(len(set(pair)) == 1 for pair in (self.kernel_size, self.stride, self.padding))
+            and self._is_ordinary()
         )
+
+    def _output_side(self, x: Tensor) -> int:
+        return tapwise.output_size(
+            max(x.shape[2:]), self.kernel_size[0], self.stride[0], int(self.padding[0])
+        )
+
+    def _is_worth_transforming(self, x: Tensor) -> bool:
+        side = self._output_side(x)
+        if self.kernel_size[0] == 3 and self.in_channels < 64 and (side > 16 or not torch.is_grad_enabled()):
+            return False
+        return self._has_channels_to_transform() and 2 < side <= 32
+
+    def _is_worth_splitting(self, x: Tensor) -> bool:
+        """At 4x4 only the weights' gradient gains, and Winograd's way wins from a modest batch."""
+        few_samples = self.stride[0] > 1 or x.shape[0] * 16 <= self.in_channels
+        largest_side = 4 if torch.is_grad_enabled() and few_samples else 2
+        return self._has_channels_for_taps() and self._output_side(x) <= largest_side
 
     def _by_matrix_products(self, x: Tensor) -> Tensor | None:
         """The convolution without its bias, or None where PyTorch's own is as fast."""
-        batch, channels, height, width = x.shape
-        kernel, stride, padding = self.kernel_size[0], self.stride[0], int(self.padding[0])
-        side = tapwise.output_size(max(height, width), kernel, stride, padding)
-        # Winograd's transforms cost in proportion to the channels and the side, and save by their square.
-        worth_transforming = (
-            stride == 1 and 2 <= side <= 32 and channels >= {3: 64, 5: 16}.get(kernel, torch.inf)
-        )
-        if worth_transforming and (side > 2 or batch >= 32):
-            return winograd.convolve(x, self.weight, padding)
-        if side <= 2 and channels >= 128:
-            return tapwise.convolve(x, self.weight, stride, padding)
+        if self._is_worth_splitting(x):
+            return tapwise.convolve(x, self.weight, self.stride[0], int(self.padding[0]))
+        if self._is_worth_transforming(x):
+            return winograd.convolve(x, self.weight, int(self.padding[0]))
         return None
 
 
@@ -56,33 +84,22 @@ class ConvPoolReLU(Conv2d):
     def forward(self, x: Tensor) -> Tensor:
         if not self._may_use_products(x):
             return functional.max_pool2d(super().forward(x), 2).relu()
-        y = self._by_matrix_products(x)
-        if y is None:
-            # oneDNN's backward pass is slow with one input channel.
-            by_patches = self.in_channels == 1 and self.out_channels >= 32 and torch.is_grad_enabled()
-            y = self._of_patches(x) if by_patches else self._conv_forward(x, self.weight, None)
-        assert self.bias is not None
-        return (_max_pool(y) + self.bias.view(-1, 1, 1)).relu_()
+        weight, bias, padding = self.weight, self.bias, int(self.padding[0])
+        assert bias is not None
+        if self._is_worth_transforming(x):
+            return pooled.convolve(winograd, x, weight, bias, padding)
+        if self._is_worth_gathering(x):
+            return pooled.convolve(patchwise, x, weight, bias, padding)
+        y = self._conv_forward(x, weight, None)
+        if not torch.is_grad_enabled():
+            return pooled.without_indices(y, bias)
+        return (functional.max_pool2d(y, 2) + bias.view(-1, 1, 1)).relu_()
 
-    def _of_patches(self, x: Tensor) -> Tensor:
-        """One product with all patches. Samples go last, so that gathering them copies long runs."""
-        if padding := int(self.padding[0]):
-            x = functional.pad(x, [padding] * 4)
-        height, width = (size - self.kernel_size[0] + 1 for size in x.shape[2:])
-        shifted = x.movedim(0, -1).contiguous().unfold(1, height, 1).unfold(2, width, 1)
-        patches = shifted.movedim(3, -1).reshape(-1, height * width * len(x))
-        y = torch.mm(patches.T, self.weight.flatten(1).T.contiguous())
-        return y.view(height, width, -1, self.out_channels).permute(2, 3, 0, 1)
-
-
-def _max_pool(x: Tensor) -> Tensor:
-    batch, channels, height, width = x.shape
-    if not x.requires_grad:  # PyTorch would record where each maximum was.
-        rows = torch.maximum(x[:, :, : height - 1 : 2], x[:, :, 1::2])
-        return torch.maximum(rows[..., : width - 1 : 2], rows[..., 1::2])
-    if x.stride(0) == channels:  # Samples lie side by side in each pixel: one channels-last image.
-        pooled = functional.max_pool2d(
-            x.permute(2, 3, 0, 1).view(1, height, width, -1).permute(0, 3, 1, 2), 2
+    def _is_worth_gathering(self, x: Tensor) -> bool:
+        # oneDNN's backward pass is slow with few input channels.
+        return (
+            self.in_channels == 1
+            and self.out_channels >= 32
+            and torch.is_grad_enabled()
+            and not x.requires_grad
         )
-        return pooled.permute(0, 2, 3, 1).view(height // 2, width // 2, batch, channels).permute(2, 3, 0, 1)
-    return functional.max_pool2d(x, 2)

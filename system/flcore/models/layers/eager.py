@@ -1,5 +1,7 @@
 """When a layer may leave PyTorch's own kernels."""
 
+from contextlib import AbstractContextManager
+
 import torch
 from torch import Tensor
 
@@ -16,3 +18,8 @@ def is_eager_cpu(x: Tensor) -> bool:
 
 def is_full_precision(x: Tensor) -> bool:
     return x.dtype in (torch.float32, torch.float64) and not torch.is_autocast_enabled("cpu")
+
+
+def untracked() -> AbstractContextManager[None]:
+    """For the inside of a hand-written pass: views cost less when autograd keeps no record of them."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()

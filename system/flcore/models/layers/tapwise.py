@@ -4,76 +4,92 @@ Deep in a ResNet a 32x32 image has shrunk to 2x2 or 1x1, and most taps meet noth
 skipped, and the others read their weights where they lie.
 """
 
+from collections import Counter
 from functools import cache
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from flcore.models.layers.conv_gradients import differentiable_gradients, laid_out_like
-
-_Window = tuple[slice, slice]
+from flcore.models.layers.deferred import Product, products_for
+from flcore.models.layers.eager import untracked
 
 
 def output_size(size: int, kernel: int, stride: int, padding: int) -> int:
     return (size + 2 * padding - kernel) // stride + 1
 
 
+class _Plan(NamedTuple):
+    """Every meeting of a tap and a pixel, tap by tap."""
+
+    taps: list[tuple[int, int]]
+    counts: list[int]
+    read: Tensor
+    written: Tensor
+
+
 @cache
-def _taps(
-    height: int, width: int, kernel: int, stride: int, padding: int
-) -> list[tuple[tuple[int, int], _Window, _Window]]:
-    """Each tap that meets the image, with the pixels that it reads and the outputs that it adds to."""
+@torch.inference_mode(False)
+def _plan(height: int, width: int, kernel: int, stride: int, padding: int) -> _Plan:
+    down, across = (output_size(size, kernel, stride, padding) for size in (height, width))
+    counts: Counter[tuple[int, int]] = Counter()
+    read, written = [], []
+    for tap, (row, column) in product(product(range(kernel), repeat=2), product(range(down), range(across))):
+        top, left = row * stride + tap[0] - padding, column * stride + tap[1] - padding
+        if 0 <= top < height and 0 <= left < width:
+            counts[tap[0], tap[1]] += 1
+            read.append(top * width + left)
+            written.append(row * across + column)
+    return _Plan(list(counts), list(counts.values()), torch.tensor(read).long(), torch.tensor(written).long())
 
-    def along(size: int) -> list[tuple[int, slice, slice]]:
-        outputs = range(output_size(size, kernel, stride, padding))
-        found = []
-        for tap in range(kernel):
-            offset = tap - padding
-            if reached := [output for output in outputs if 0 <= output * stride + offset < size]:
-                first, last = reached[0], reached[-1]
-                read = slice(first * stride + offset, last * stride + offset + 1, stride)
-                found.append((tap, read, slice(first, last + 1)))
-        return found
 
-    return [
-        ((row, column), (read_rows, read_columns), (rows, columns))
-        for (row, read_rows, rows), (column, read_columns, columns) in product(along(height), along(width))
-    ]
+def _gathered(images: Tensor, pixels: Tensor, rows: list[int]) -> tuple[Tensor, ...]:
+    """For each tap a matrix, with a row for each of its pixels in each sample."""
+    return images.flatten(2).permute(2, 0, 1).index_select(0, pixels).flatten(0, 1).split_with_sizes(rows)
+
+
+def _scattered(terms: list[Tensor], pixels: Tensor, total: Tensor) -> Tensor:
+    return total.index_add_(0, pixels, torch.cat(terms).view(-1, *total.shape[1:])) if terms else total
 
 
 class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, stride: int, padding: int) -> Tensor:
-        batch, _, height, width = x.shape
-        filters, _, kernel, _ = weight.shape
-        ctx.save_for_backward(x, weight)
-        ctx.geometry = stride, padding
-        ctx.taps = _taps(height, width, kernel, stride, padding)
-
-        pixels, kernels = x.permute(2, 3, 0, 1).contiguous(), weight.permute(2, 3, 1, 0)
-        y = x.new_zeros(
-            *(output_size(size, kernel, stride, padding) for size in (height, width)), batch, filters
-        )
-        for tap, read, written in ctx.taps:
-            y[written].add_(pixels[read].contiguous() @ kernels[tap])
-        return y.permute(2, 3, 0, 1).clone(memory_format=torch.channels_last)
+        (batch, _, height, width), (filters, _, kernel, _) = x.shape, weight.shape
+        down, across = (output_size(size, kernel, stride, padding) for size in (height, width))
+        plan = _plan(height, width, kernel, stride, padding)
+        ctx.plan, ctx.geometry, ctx.rows = plan, (stride, padding), [count * batch for count in plan.counts]
+        with untracked():
+            inputs, kernels = _gathered(x, plan.read, ctx.rows), weight.permute(2, 3, 1, 0)
+            terms = [rows.mm(kernels[tap]) for rows, tap in zip(inputs, plan.taps, strict=True)]
+            y = _scattered(terms, plan.written, x.new_zeros(down * across, batch, filters))
+            y = y.view(down, across, batch, filters).permute(2, 3, 0, 1)
+        ctx.save_for_backward(x, weight, *inputs)
+        return y.clone(memory_format=torch.channels_last)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
+        x, weight, *inputs = ctx.saved_tensors
         if torch.is_grad_enabled():
             return *differentiable_gradients(x, weight, grad, *ctx.geometry), None, None
 
-        pixels, grad = x.permute(2, 3, 0, 1).contiguous(), grad.permute(2, 3, 0, 1).contiguous()
-        grad_pixels, grad_weight = torch.zeros_like(pixels), torch.zeros_like(weight)
-        kernels, grad_kernels = weight.permute(2, 3, 0, 1), grad_weight.permute(2, 3, 0, 1)
-        for tap, read, written in ctx.taps:
-            grad_written = grad[written].contiguous()
-            grad_pixels[read].add_(grad_written @ kernels[tap])
-            grad_kernels[tap].addmm_(grad_written.flatten(0, 2).T, pixels[read].flatten(0, 2))
-        return laid_out_like(x, grad_pixels), grad_weight, None, None
+        plan, by_tap = ctx.plan, weight.permute(2, 3, 0, 1)
+        kernels = [by_tap[tap] for tap in plan.taps]
+        with untracked():
+            grads = _gathered(grad, plan.written, ctx.rows)
+            terms = [rows.mm(kernel) for rows, kernel in zip(grads, kernels, strict=True)]
+            grad_x = _scattered(terms, plan.read, x.new_zeros(x.shape[2] * x.shape[3], *x.shape[:2]))
+            grad_x, lefts = laid_out_like(x, grad_x), [rows.T for rows in grads]
+        grad_weight = None
+        if (products := products_for(weight)) is not None:
+            products += map(Product, kernels, lefts, inputs)
+        elif ctx.needs_input_grad[1]:
+            grad_weight = torch.zeros_like(weight)
+            for tap, left, right in zip(plan.taps, lefts, inputs, strict=True):
+                grad_weight.permute(2, 3, 0, 1)[tap].addmm_(left, right)
+        return grad_x, grad_weight, None, None
 
 
 def convolve(x: Tensor, weight: Tensor, stride: int, padding: int) -> Tensor:

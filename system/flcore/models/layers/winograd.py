@@ -14,20 +14,34 @@ import torch
 from torch import Tensor
 
 from flcore.models.layers.conv_gradients import differentiable_gradients, laid_out_like
+from flcore.models.layers.eager import untracked
 
 _TILE_SIDES = (2, 3, 4, 5)  # Beyond 5, float32 rounding errors pass 1e-5 of the output.
 
 
+class _BothAxes:
+    """Multiplies a tensor's first axis by `rows` and its second by `columns`, flattening the rest."""
+
+    def __init__(self, rows: Tensor, columns: Tensor) -> None:
+        self._rows, self._columns = rows, columns.expand(len(rows), -1, -1)
+        (new_height, self._height), width = rows.shape, columns.shape[1]
+        self._half_done = new_height, width, -1
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._columns.bmm(self._rows.mm(x.reshape(self._height, -1)).view(self._half_done))
+
+
 class _Transforms(NamedTuple):
-    rows: Tensor
-    """(points x tiles, height): pads, cuts into tiles and transforms, all at once."""
-    columns: Tensor
+    input: _BothAxes
+    """To (points x tiles) along each axis: pads, cuts into tiles and transforms, all at once."""
+    input_back: _BothAxes
+    output: _BothAxes
+    output_back: _BothAxes
     kernel: Tensor
     """(points^2, k^2)"""
-    output: Tensor
-    """(m, points)"""
-    tiles: tuple[int, int]
-    """How many there are down and across."""
+    kernel_back: Tensor
+    sizes: tuple[int, int, int, int]
+    """A tile's side, its points along a side, and the tiles down and across."""
 
 
 def _evaluation(points: int, terms: int) -> np.ndarray:
@@ -62,59 +76,85 @@ def _transforms(height: int, width: int, padding: int, kernel: int, dtype: torch
         _evaluation(points, tile).T,
     )
     rows, columns, kernels, output = (torch.from_numpy(matrix).to(dtype).contiguous() for matrix in matrices)
-    return _Transforms(rows, columns, kernels, output, tiles(tile))
+    return _Transforms(
+        _BothAxes(rows, columns),
+        _BothAxes(rows.T, columns.T),
+        _BothAxes(output, output),
+        _BothAxes(output.T, output.T),
+        kernels,
+        kernels.T,
+        (tile, points, *tiles(tile)),
+    )
 
 
-def _along_both_axes(rows: Tensor, columns: Tensor, x: Tensor) -> Tensor:
-    """Multiplies the first axis of `x` by `rows` and the second by `columns`, flattening the rest."""
-    (new_height, height), width = rows.shape, columns.shape[1]
-    half_done = torch.mm(rows, x.reshape(height, -1)).view(new_height, width, -1)
-    return torch.bmm(columns.expand(new_height, -1, -1), half_done)
+_Kept = tuple[_Transforms, Tensor, Tensor]
+
+
+def forward(x: Tensor, weight: Tensor, padding: int, channels_last: bool = False) -> tuple[Tensor, _Kept]:
+    """The outputs as (height, width, samples, filters), and what `backward` needs.
+
+    In memory the samples come first if `channels_last`.
+    """
+    batch, channels, height, width = x.shape
+    filters, _, kernel, _ = weight.shape
+    by = _transforms(height, width, padding, kernel, x.dtype)
+    tile, points, down, across = by.sizes
+
+    tiles = by.input(x.permute(2, 3, 0, 1))
+    tiles = tiles.view(points, down, points, -1).transpose(1, 2).reshape(points**2, -1, channels)
+    kernels = torch.mm(by.kernel, weight.permute(2, 3, 0, 1).reshape(kernel**2, -1))
+    kernels = kernels.view(-1, filters, channels)
+    y = by.output(torch.bmm(tiles, kernels.mT))
+    y = y.view(tile, tile, down, across, batch, filters)
+    if channels_last:
+        y = y.permute(4, 2, 0, 3, 1, 5).reshape(batch, down * tile, -1, filters).permute(1, 2, 0, 3)
+    else:
+        y = y.permute(2, 0, 3, 1, 4, 5).reshape(down * tile, -1, batch, filters)
+    shrink = kernel - 1 - 2 * padding
+    if y.shape[:2] != (height - shrink, width - shrink):
+        y = y[: height - shrink, : width - shrink]
+    return y, (by, tiles, kernels)
+
+
+def backward(
+    x: Tensor, weight: Tensor, kept: _Kept, grad: Tensor, needs: tuple[bool, bool]
+) -> tuple[Tensor | None, Tensor | None]:
+    by, tiles, kernels = kept
+    tile, points, down, across = by.sizes
+    height, width, batch, filters = grad.shape
+    if height % tile or width % tile:
+        grad = torch.nn.functional.pad(grad, (0, 0, 0, 0, 0, -width % tile, 0, -height % tile))
+    grad = grad.view(down, tile, across, tile, batch, filters).permute(1, 3, 0, 2, 4, 5)
+    grad = by.output_back(grad).view(points**2, -1, filters)
+
+    grad_x = grad_weight = None
+    if needs[1]:
+        grad_kernels = torch.bmm(grad.mT, tiles).view(points**2, -1)
+        grad_weight = laid_out_like(weight, torch.mm(by.kernel_back, grad_kernels))
+    if needs[0]:
+        grad_tiles = torch.bmm(grad, kernels).view(points, points, down, -1).transpose(1, 2)
+        grad_x = laid_out_like(x, by.input_back(grad_tiles))
+    return grad_x, grad_weight
 
 
 class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, padding: int) -> Tensor:
-        batch, channels, height, width = x.shape
-        filters, _, kernel, _ = weight.shape
-        by = _transforms(height, width, padding, kernel, x.dtype)
-        (tile, points), (down, across) = by.output.shape, by.tiles
-
-        tiles = _along_both_axes(by.rows, by.columns, x.permute(2, 3, 0, 1))
-        tiles = tiles.view(points, down, points, -1).transpose(1, 2).reshape(points**2, -1, channels)
-        kernels = torch.mm(by.kernel, weight.permute(2, 3, 0, 1).reshape(kernel**2, -1))
-        kernels = kernels.view(-1, filters, channels)
-        y = _along_both_axes(by.output, by.output, torch.bmm(tiles, kernels.mT))
-        y = y.view(tile, tile, down, across, batch, filters).permute(4, 2, 0, 3, 1, 5)
-        y = y.reshape(batch, down * tile, across * tile, filters).permute(0, 3, 1, 2)
-
-        ctx.save_for_backward(x, weight, tiles, kernels)
-        ctx.padding, ctx.transforms = padding, by
-        shrink = kernel - 1 - 2 * padding
-        return y[:, :, : height - shrink, : width - shrink].contiguous(memory_format=torch.channels_last)
+        with untracked():
+            y, (ctx.transforms, *kept) = forward(x, weight, padding, channels_last=True)
+            y = y.permute(2, 3, 0, 1).contiguous(memory_format=torch.channels_last)
+        ctx.save_for_backward(x, weight, *kept)
+        ctx.padding = padding
+        return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, tiles, kernels = ctx.saved_tensors
         if torch.is_grad_enabled():
             return *differentiable_gradients(x, weight, grad, 1, ctx.padding), None
-
-        by = ctx.transforms
-        (tile, points), (down, across) = by.output.shape, by.tiles
-        batch, filters, height, width = grad.shape
-        if height % tile or width % tile:
-            grad = torch.nn.functional.pad(grad, (0, -width % tile, 0, -height % tile))
-        grad = grad.view(batch, filters, down, tile, across, tile).permute(3, 5, 2, 4, 0, 1)
-        grad = _along_both_axes(by.output.T, by.output.T, grad).view(points**2, -1, filters)
-
-        grad_x = grad_weight = None
-        if ctx.needs_input_grad[0]:
-            grad_tiles = torch.bmm(grad, kernels).view(points, points, down, -1).transpose(1, 2)
-            grad_x = laid_out_like(x, _along_both_axes(by.rows.T, by.columns.T, grad_tiles))
-        if ctx.needs_input_grad[1]:
-            grad_kernels = torch.bmm(grad.mT, tiles).view(points**2, -1)
-            grad_weight = laid_out_like(weight, torch.mm(by.kernel.T, grad_kernels))
-        return grad_x, grad_weight, None
+        kept = ctx.transforms, tiles, kernels
+        with untracked():
+            return *backward(x, weight, kept, grad.permute(2, 3, 0, 1), ctx.needs_input_grad[:2]), None
 
 
 def convolve(x: Tensor, weight: Tensor, padding: int) -> Tensor:

@@ -7,6 +7,7 @@ from torch.nn import functional
 from flcore.data.spec import PADDING, DataSpec
 from flcore.models.base import Model, ModelOptions, with_linear_head
 from flcore.models.layers.eager import is_eager_cpu
+from flcore.models.layers.linear import Linear
 from flcore.models.text.words import draw_with_gain, word_vectors
 
 _GAIN = 20
@@ -16,7 +17,7 @@ class _MeanOfWords(nn.Module):
     def __init__(self, spec: DataSpec, width: int) -> None:
         super().__init__()
         self.embedding = word_vectors(spec, width, _GAIN)
-        self.hidden = nn.Linear(width, width)
+        self.hidden = Linear(width, width)
         draw_with_gain(self.hidden.weight, _GAIN)
 
     def forward(self, tokens: Tensor) -> Tensor:

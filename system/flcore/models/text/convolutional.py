@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from flcore.data.spec import PADDING, DataSpec
 from flcore.models.base import Model, ModelOptions, with_linear_head
+from flcore.models.layers.dropout import Dropout
 from flcore.models.layers.eager import is_eager_cpu
 from flcore.models.text.words import draw_with_gain, word_vectors
 
@@ -26,7 +27,7 @@ class _Phrases(nn.Module):
         for convolution in convolutions:
             draw_with_gain(convolution.weight, _GAIN)
         self.convolutions = nn.ModuleList(convolutions)
-        self.dropout = nn.Dropout(0.8)
+        self.dropout = Dropout(0.8)
 
     def forward(self, tokens: Tensor) -> Tensor:
         is_padding = (tokens == PADDING).unsqueeze(2)

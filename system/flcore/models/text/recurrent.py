@@ -7,7 +7,9 @@ from torch import Tensor, nn
 
 from flcore.data.spec import PADDING, DataSpec
 from flcore.models.base import Model, ModelOptions, with_linear_head
+from flcore.models.layers.dropout import Dropout
 from flcore.models.layers.eager import is_eager_cpu
+from flcore.models.layers.linear import Linear
 from flcore.models.layers.lstm import pack, run_packed, run_padded, weights_of
 from flcore.models.text.words import draw_with_gain, word_vectors
 
@@ -50,7 +52,7 @@ class _Stacked(nn.Module):
         self.embedding = word_vectors(spec, width, _GAIN)
         self.lower = _layer(width, _GAIN)
         self.upper = _layer(width, 3)
-        self.dropout = nn.Dropout(0.2)
+        self.dropout = Dropout(0.2)
 
     def forward(self, tokens: Tensor) -> Tensor:
         if _packing_pays(tokens, self.lower.hidden_size):
@@ -72,7 +74,7 @@ class _Bidirectional(nn.Module):
         self.embedding = word_vectors(spec, width, _GAIN)
         self.forwards = _layer(width, _GAIN)
         self.backwards = _layer(width, _GAIN)
-        self.merge = nn.Linear(2 * width, width)
+        self.merge = Linear(2 * width, width)
 
     def forward(self, tokens: Tensor) -> Tensor:
         if _packing_pays(tokens, self.forwards.hidden_size):

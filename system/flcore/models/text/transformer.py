@@ -9,7 +9,9 @@ from torch.nn import functional
 from flcore.data.spec import PADDING, DataSpec
 from flcore.errors import UsageError
 from flcore.models.base import Model, ModelOptions, with_linear_head
+from flcore.models.layers.dropout import Dropout
 from flcore.models.layers.eager import is_eager_cpu
+from flcore.models.layers.linear import Linear
 from flcore.models.text.words import word_vectors
 
 _HEADS = 8
@@ -38,11 +40,11 @@ class _Layer(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.self_attn = nn.MultiheadAttention(width, _HEADS)
-        self.linear1 = nn.Linear(width, 2048)
-        self.linear2 = nn.Linear(2048, width)
+        self.linear1 = Linear(width, 2048)
+        self.linear2 = Linear(2048, width)
         self.norm1 = nn.LayerNorm(width)
         self.norm2 = nn.LayerNorm(width)
-        self.dropout = nn.Dropout(0.1)
+        self.dropout = Dropout(0.1)
 
     def at_every_token(self, x: Tensor, rows: _Rows) -> Tensor:
         projected = functional.linear(x, self.self_attn.in_proj_weight, self.self_attn.in_proj_bias)
@@ -85,7 +87,7 @@ class _Encoder(nn.Module):
     def __init__(self, spec: DataSpec, width: int) -> None:
         super().__init__()
         self.embedding = word_vectors(spec, width, gain=4 * width**0.5)
-        self.dropout = nn.Dropout(0.1)
+        self.dropout = Dropout(0.1)
         self.lower = _Layer(width)
         self.upper = _Layer(width)
 

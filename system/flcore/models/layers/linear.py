@@ -1,0 +1,55 @@
+"""A linear layer that can leave its weight's gradient in factors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from flcore.models.layers.deferred import Product, products_for
+from flcore.models.layers.eager import is_eager_cpu, is_full_precision
+
+_SMALLEST_FACTORED = 2**17  # A smaller gradient stays in the cache.
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if (
+        weight.numel() >= _SMALLEST_FACTORED
+        and weight.requires_grad
+        and torch.is_grad_enabled()
+        and x.dim() == 2
+        and is_eager_cpu(x)
+        and is_full_precision(x)
+    ):
+        return _Linear.apply(x, weight, bias)
+    return functional.linear(x, weight, bias)
+
+
+def weight_gradient(weight: Tensor, grad: Tensor, x: Tensor) -> Tensor | None:
+    """Of `x @ weight.T`, or None if it was left in factors."""
+    if (products := products_for(weight)) is None:
+        return grad.T @ x
+    products.append(Product(weight, grad.T, x.clone()))
+    return None
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return functional.linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        needs_x, _, needs_bias = ctx.needs_input_grad
+        return (
+            grad @ weight if needs_x else None,
+            weight_gradient(weight, grad, x),
+            grad.sum(0) if needs_bias else None,
+        )
