@@ -148,6 +148,6 @@ def _distinct(names: list[str], groups: Sequence[Settings]) -> list[str]:
 
 def spelled(settings: Settings) -> str:
     return ", ".join(
-        f"{_SHORT.get(name, name)}={f'{value:g}' if isinstance(value, float) else value}"
+        f"{_SHORT.get(name, name)}={f'{value:.12g}' if isinstance(value, float) else value}"
         for name, value in settings.items()
     )

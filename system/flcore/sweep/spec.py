@@ -221,7 +221,7 @@ def _partitions(
     value: Any, beside: Path, raw: dict[str, Path]
 ) -> tuple[dict[str, Partition], dict[str, Axes]]:
     """Each partition, and the settings of the runs on it."""
-    partitions, of_data = {}, {}
+    partitions, of_data, taken = {}, {}, set()
     kinds = {name: get_args(hint) or (hint,) for name, hint in get_type_hints(Settings).items()}
     given_raw, sources = {fold(name): path for name, path in raw.items()}, set()
     for title, entry in _table(value, "data", has_names=True).items():
@@ -239,11 +239,12 @@ def _partitions(
             )
         for point in _points(axes):
             name = title + "".join(f"-{key}{point[key]}" for key in axes if len(axes[key]) > 1)
-            if not re.fullmatch(r"\w[\w.+-]*", name) or fold(name) in map(fold, partitions):
+            if not re.fullmatch(r"\w[\w.+-]*", name) or fold(name) in taken:
                 raise UsageError(f"{name!r} is taken, or cannot name a folder. Rename [data.{title}].")
             settings = Settings(**{key: _typed(key, each, kinds[key]) for key, each in point.items()})
             partitions[name] = Partition(source, settings, given_raw.get(fold(source), folder))
             of_data[name] = run
+            taken.add(fold(name))
     for name in (name for name in raw if fold(name) not in map(fold, sources)):
         raise UsageError(f"--raw names {name}, which is the source of no [data] table. Leave it out.")
     return partitions, of_data

@@ -1,0 +1,85 @@
+import csv
+import re
+from html import unescape
+
+import numpy as np
+import pytest
+from markdown_it import MarkdownIt
+
+import flcore
+from flcore.report.comparison import Choices, compare
+from flcore.report.curves import Drawing
+from flcore.report.figures import figures
+from flcore.report.grouping import grouped
+from flcore.report.runs import read_runs
+
+NAMES = ["=1+1", "<b>x</b> | *y* [z](u)", r"_\frac{$a^$}%&#~", "@a\x1b[31m\nb"]
+SHOWN = [*NAMES[:3], r"@a\x1b[31m\nb"]
+
+
+def figures_of(folder, **drawing):
+    ((title, lines),) = grouped(read_runs([folder], "final", pytest.fail), ["dataset"], pytest.fail).items()
+    return {name: f.axes[0] for name, f in figures(compare(title, lines, Choices()), Drawing(**drawing))}
+
+
+def test_names_stay_text_in_tables_and_figures(write, report):
+    for place, name in enumerate(NAMES):
+        write(name, 0, [0.1, 0.9 - place / 10], dataset="../$x^$")
+    made = report("--format", "svg", "pdf", "png", only=("tables", "figures"))
+    assert all(name in made.out for name in SHOWN) and "\x1b" not in made.out
+
+    assert list(made.rows) == [f"'{SHOWN[0]}", *SHOWN[1:3], f"'{SHOWN[3]}"]
+    fields = csv.reader((made.folder / "runs.csv").read_text("utf-8").splitlines())
+    assert not [field for row in fields for field in row if field.startswith(("=", "@"))]
+
+    html = MarkdownIt("commonmark").enable("table").render((made.folder / "tables.md").read_text("utf-8"))
+    cells = re.findall(r"<td>([^<]*)</td>", html)
+    assert [unescape(cell) for cell in cells[: len(NAMES)]] == SHOWN
+
+    latex = (made.folder / "tables.tex").read_text("utf-8")
+    assert r"\_\textbackslash{}frac\{\$a\textasciicircum{}\$\}\%\&\#\textasciitilde{}" in latex
+    assert r"\textless{}b\textgreater{}x" in latex and r"\caption{../\$x\textasciicircum{}\$" in latex
+
+    # Matplotlib notes each text in a comment, and would have refused these names as formulas.
+    drawn = re.findall(r"<!-- (.*?) -->", (made.folder / "x-DNN-accuracy-round.svg").read_text("utf-8"))
+    assert set(SHOWN) <= set(map(unescape, drawn))
+    assert (made.folder / "x-DNN-ranking.pdf").read_bytes().startswith(b"%PDF")
+    assert (made.folder / "x-DNN-ranking.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_curves_are_seed_means_with_their_range_against_each_cost(write, tmp_path):
+    for seed, (accuracy, time) in enumerate([([0.1, 0.5, 0.9], [0, 2, 4]), ([0.3, 0.7], [0, 4])]):
+        traffic = np.arange(len(time)) * 1e6
+        write("A", seed, accuracy, {"virtual_time": time, "bytes_up": traffic, "bytes_down": 2 * traffic})
+    write("A", 0, [0.1, 0.2], {"virtual_time": [0, 9]}, join_ratio=0.5)
+    drawn = figures_of(tmp_path)
+    assert "accuracy-seconds" not in drawn
+    by_time = drawn["accuracy-virtual_time"]
+    assert [text.get_text() for text in by_time.get_legend().get_texts()] == ["A", "A (join_ratio=0.5)"]
+    assert np.allclose(
+        [line.get_xydata() for line in by_time.lines], [[[0, 20], [3, 60]], [[0, 10], [9, 20]]]
+    )
+    band = {tuple(point) for point in by_time.collections[0].get_paths()[0].vertices.round()}
+    assert band == {(0, 10), (0, 30), (3, 50), (3, 70)}
+    assert np.allclose(drawn["accuracy-bytes"].lines[0].get_xydata(), [[0, 20], [3, 60]])
+
+
+def test_a_crowded_figure_keeps_the_baselines_and_the_best(write, tmp_path):
+    for place, name in enumerate(["A", "B", "C", "D", "FedAvg"]):
+        write(name, 0, [0.1, 0.9 - place / 10])
+    curves = figures_of(tmp_path, lines=3)["accuracy-round"]
+    assert [text.get_text() for text in curves.get_legend().get_texts()] == ["A", "B", "FedAvg"]
+    assert "3 of 5" in curves.get_title("left") + curves.get_title()
+
+
+def test_a_real_run_of_the_majority_rule(tmp_path, data_dir, report):
+    places = {"data_dir": data_dir, "results_dir": tmp_path, "executor": "serial", "quiet": True}
+    flcore.run(algorithm="Majority", model="DNN", global_rounds=1, **places)
+    data = flcore.data.open_dataset("Digits", data_dir, print)
+    train, test = ([data.labels(client, split) for client in range(20)] for split in ("train", "test"))
+    hits = [theirs == np.bincount(own).argmax() for own, theirs in zip(train, test, strict=True)]
+    row = report().rows["Majority"]
+    assert float(row["final"]) == pytest.approx(np.concatenate(hits).mean())
+    assert float(row["client_mean"]) == pytest.approx(np.mean([each.mean() for each in hits]))
+    counts = [np.bincount(np.concatenate(both), minlength=10) for both in zip(train, test, strict=True)]
+    assert (counts == figures_of(tmp_path)["partition"].collections[0].get_array().filled(0).T).all()
