@@ -14,13 +14,15 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from flcore.data.spec import DataSpec
 from flcore.models import MODELS, Model, ModelOptions, build_model, place
+from flcore.training.samples import Batch
+from flcore.training.update import Operands, Rule, Update, cross_entropy
 
 MNIST = DataSpec("image", (1, 28, 28), 10)
 CIFAR = DataSpec("image", (3, 32, 32), 10)
+LARGER = DataSpec("image", (3, 64, 64), 10)
 NEWS = DataSpec("text", (200,), 4, vocab_size=32_000)
 CASES = {
     "CNN": ("CNN", MNIST),
@@ -28,6 +30,8 @@ CASES = {
     "DNN": ("DNN", MNIST),
     "HARCNN": ("HARCNN", DataSpec("signal", (9, 1, 128), 6)),
     **{name: (name, CIFAR) for name in ("LeNet", "ResNet18", "ResNet20")},
+    "CNN-64": ("CNN", LARGER),
+    "ResNet18-64": ("ResNet18", LARGER),
     **{name: (name, NEWS) for name in ("LSTM", "fastText", "TextCNN", "Transformer")},
 }
 
@@ -55,7 +59,8 @@ def plain_layers() -> AbstractContextManager[object]:
 
 
 def training(model: Model, x: Tensor, batch: int) -> Callable[[], int]:
-    parameters = list(model.parameters())
+    rule = Rule(cross_entropy, False, "sgd", embedding_rate_factor=1, pull_strength=0, clip=None, bf16=False)
+    update = Update(rule, model, Operands(inputs={}, anchor=[], shift=[]))
     labels = torch.arange(batch) % 2
     for layer in model.modules():
         if isinstance(layer, torch.nn.Embedding):
@@ -65,10 +70,7 @@ def training(model: Model, x: Tensor, batch: int) -> Callable[[], int]:
     def work() -> int:
         model.train()
         for inputs in batches:
-            loss = functional.cross_entropy(model(inputs), labels)
-            grads = torch.autograd.grad(loss, parameters)
-            with torch.no_grad():
-                torch._foreach_add_(parameters, grads, alpha=-1e-6)
+            update(Batch(inputs, labels), 1e-6)
         return len(batches)
 
     return work
@@ -115,7 +117,7 @@ def main() -> None:
         name, spec = CASES[case]
         plain = build_model(MODELS[name], spec, ModelOptions())
         ours = place(copy.deepcopy(plain), "cpu", torch.float32)
-        x = samples(spec, max(100, ours.scoring_batch))
+        x = samples(spec, max(100, 4 * arguments.batch, ours.scoring_batch))
         step = side_by_side(training(plain, x, arguments.batch), training(ours, x, arguments.batch))
         print(f"{case:12} {step} {side_by_side(scoring(plain, x), scoring(ours, x))}", flush=True)
 

@@ -23,7 +23,8 @@ class RowPatch:
 
     @classmethod
     def between(cls, before: Tensor, after: Tensor) -> "RowPatch":
-        old, new = before.numpy(), after.detach().numpy()
+        # By their bits, so that the patch restores a zero's sign too.
+        old, new = (table.detach().numpy().view(f"i{table.itemsize}") for table in (before, after))
         blocks = (slice(start, start + _BLOCK) for start in range(0, len(old), _BLOCK))
         changed = np.concatenate([(old[block] != new[block]).any(axis=1) for block in blocks])
         rows = torch.from_numpy(np.flatnonzero(changed))

@@ -7,6 +7,7 @@ from flcore import ops
 from flcore.patches import PatchedWeights, RowPatch
 from flcore.training.augment import crop_and_flip
 from flcore.training.optimizers import OPTIMIZERS
+from flcore.training.scratch import ScratchPool, Template
 from tests import toys
 from tests.algorithms import maths
 from tests.tracing import Trace, assert_close, assert_same
@@ -72,6 +73,18 @@ def test_patched_and_plain_weights_average_together():
     pairs = [(PatchedWeights({"table": patch}, {"table": base}), 1), ({"table": other}, 3)]
     for order in (pairs, pairs[::-1]):
         torch.testing.assert_close(ops.weighted_mean(order)["table"], (changed + 3 * other) / 4)
+
+
+def test_a_patched_table_is_restored_for_the_next_client():
+    pool, template = ScratchPool(), Template(Bag(), torch.device("cpu"), torch.float32)
+    first, second = torch.randn(2, 60, 4)
+    for row, (table, uploads) in enumerate([(first, 1), (first, 0), (first, 1), (second, 1), (second, 1)]):
+        model = pool.lend(template, {"base.weight": table})
+        assert model.base.weight.equal(table)
+        model.base.weight.data[row] += 1
+        if uploads:
+            assert pool.patch(table, model.state_dict()["base.weight"]).rows.tolist() == [row]
+        pool.take_back()
 
 
 def test_a_client_smaller_than_a_batch_trains():

@@ -99,6 +99,19 @@ def test_resnet18_loads_into_torchvisions_and_matches_it(assert_same_function):
     assert_same_function(lambda: model(x), lambda: plain(x), model.parameters(), tolerance=1e-7)
 
 
+def test_resnet20_is_the_same_on_pytorchs_own_kernels(assert_same_function, monkeypatch):
+    model = place(build("ResNet20", CIFAR), "cpu", torch.float64)
+    x = torch.randn(2, 3, 13, 18, dtype=torch.float64)
+
+    def plain():
+        with monkeypatch.context() as patch:
+            for module in ("layers.conv", "vision"):
+                patch.setattr(f"flcore.models.{module}.is_eager_cpu", lambda x: False)
+            return model(x)
+
+    assert_same_function(lambda: model(x), plain, model.parameters(), tolerance=1e-7)
+
+
 @pytest.mark.parametrize("size", [(1, 1), (6, 6), (4, 13)])
 def test_alexnets_pooling_is_adaptive_average_pooling(size):
     with torch.device("meta"):

@@ -10,6 +10,7 @@ from torch.nn import functional
 from flcore.data.spec import DataSpec
 from flcore.models.base import Model, ModelOptions, Renamed, with_linear_head
 from flcore.models.layers.conv import Conv2d
+from flcore.models.layers.eager import is_eager_cpu
 from flcore.models.layers.linear import Linear
 from flcore.models.layers.norm import normalisation
 
@@ -67,14 +68,16 @@ class _GlobalAverage(nn.Module):
     """
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.avg_pool2d(x, x.shape[2:]) if x.is_cpu else functional.adaptive_avg_pool2d(x, 1)
+        return (
+            functional.avg_pool2d(x, x.shape[2:]) if is_eager_cpu(x) else functional.adaptive_avg_pool2d(x, 1)
+        )
 
 
 class _HalveAndWiden(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         half = x.shape[1] // 2
         # Slicing's gradient would not keep the input's layout either.
-        halved = functional.avg_pool2d(x, 1, 2) if x.is_cpu else x[:, :, ::2, ::2]
+        halved = functional.avg_pool2d(x, 1, 2) if is_eager_cpu(x) else x[:, :, ::2, ::2]
         return functional.pad(halved, (0, 0, 0, 0, half, half))
 
 

@@ -34,7 +34,7 @@ class SGD:
         descend(parameters, self.direction(grads, *history), rate)
 
     def step(self, grads: list[Tensor], rate: Rate) -> None:
-        """Call it with gradient recording off."""
+        """Unless it is plain SGD, call it with gradient recording off."""
         if not self.history or not any(grad.is_sparse for grad in grads):
             self.move(self.parameters, grads, rate, *self.history)
             return

@@ -45,6 +45,8 @@ class _Copy:
         self._unsaved_values = [buffer.clone() for buffer in self._unsaved]
         self._held: dict[str, weakref.ref[Tensor]] = {}
         """The tensors that its parameters are known to equal."""
+        self.patched: dict[str, tuple[weakref.ref[Tensor], Tensor]] = {}
+        """The tensors that its tables are known to equal, but for these rows."""
         self._as_built = self.anatomy.fingerprint(), self.anatomy.attributes()
 
     def reset(self) -> bool:
@@ -61,6 +63,10 @@ class _Copy:
         for name, tensor in weights.items():
             if name not in self.tensors or tensor.shape != self.tensors[name].shape:
                 raise ValueError(f"The model has no tensor {name!r} of shape {tuple(tensor.shape)}.")
+        patched, self.patched = self.patched, {}
+        for name, (before, rows) in patched.items():
+            if name in weights and before() is weights[name]:
+                self.tensors[name].detach().index_copy_(0, rows, weights.pop(name).index_select(0, rows))
         targets = [self.tensors[name] for name in weights]
         copy_all([*targets, *self._unsaved], [*weights.values(), *self._unsaved_values])
 
@@ -96,6 +102,18 @@ class ScratchPool:
         weights = {name: tensor for layer in (template.initial, *layers) for name, tensor in layer.items()}
         lent.load(weights, stays_unchanged)
         return lent.anatomy.module
+
+    def patch(self, before: Tensor, after: Tensor) -> RowPatch:
+        """The rows in which a table differs, once the borrower has finished with it.
+
+        If `after` is a scratch model's own, lending it with `before` again restores just those rows.
+        """
+        patch = RowPatch.between(before, after)
+        for one in (one for shelf in self._shelves.values() for one in shelf.copies):
+            for name, tensor in one.tensors.items():
+                if tensor.is_set_to(after):
+                    one.patched[name] = weakref.ref(before), patch.rows
+        return patch
 
     def take_back(self) -> None:
         for shelf in self._shelves.values():

@@ -57,6 +57,7 @@ class Update:
         ]
         # Under SGD each penalty can move the weights by itself, which spares a pass over the gradients.
         self.penalties_apart = rule.optimizer == "sgd"
+        self.only_descends = self.penalties_apart and not rule.clip
         penalised = bool(operands["anchor"] or operands["shift"])
         self.allows_sparse = (
             optimizer.ignores_zero_rows
@@ -76,22 +77,22 @@ class Update:
                 loss = rule.function(*arguments, **inputs)
         else:
             loss = rule.function(*arguments, **inputs)
-        if self.groups and self.penalties_apart and not rule.clip:
+        if self.groups and self.only_descends:
+            # `approach` and `descend` turn recording off themselves.
             self._apply(descent_gradients(loss, self.parameters), rate)
         elif self.groups:
             grads = gradients(loss, self.parameters)
-            self._apply(clipped(grads, rule.clip) if rule.clip else grads, rate)
+            with torch.no_grad():
+                self._apply(clipped(grads, rule.clip) if rule.clip else grads, rate)
         return loss.detach()
 
-    @torch.no_grad()
     def _apply(self, all_grads: list[Any], base_rate: Rate) -> None:
         strength = self.rule.pull_strength
         for members, optimizer, factor in self.groups:
             rate = base_rate if factor == 1 else base_rate * factor
-            grads, anchor, shift = (
-                [each[i] for i in members] if each else []
-                for each in (all_grads, self.operands["anchor"], self.operands["shift"])
-            )
+            grads, anchor, shift = all_grads, self.operands["anchor"], self.operands["shift"]
+            if len(self.groups) > 1:
+                grads, anchor, shift = ([each[i] for i in members if each] for each in (grads, anchor, shift))
             if anchor and self.penalties_apart:
                 approach(optimizer.parameters, anchor, rate * strength)
             elif anchor:

@@ -52,10 +52,12 @@ class Conv2d(nn.Conv2d):
         )
 
     def _is_worth_transforming(self, x: Tensor) -> bool:
+        if not self._has_channels_to_transform():
+            return False
         side = self._output_side(x)
         if self.kernel_size[0] == 3 and self.in_channels < 64 and (side > 16 or not torch.is_grad_enabled()):
             return False
-        return self._has_channels_to_transform() and 2 < side <= 32
+        return 2 < side <= 32
 
     def _is_worth_splitting(self, x: Tensor) -> bool:
         """At 4x4 only the weights' gradient gains, and Winograd's way wins from a modest batch."""

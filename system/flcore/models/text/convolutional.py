@@ -30,11 +30,11 @@ class _Phrases(nn.Module):
         self.dropout = Dropout(0.8)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        is_padding = (tokens == PADDING).unsqueeze(2)
+        is_real = (tokens != PADDING).unsqueeze(2)
         longer = functional.pad(tokens, (0, max(_WINDOWS) - 1), value=PADDING)
         convolve = self._by_word if is_eager_cpu(tokens) else self._by_position
         scores = torch.cat(convolve(longer, tokens.shape[1]), dim=2)
-        return self.dropout(scores.masked_fill(is_padding, 0).amax(1).relu())
+        return self.dropout((scores * is_real.to(scores.dtype)).amax(1).relu())
 
     def _vectors(self, tokens: Tensor) -> Tensor:
         return self.embedding(tokens) * (tokens != PADDING).unsqueeze(-1)

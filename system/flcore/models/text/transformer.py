@@ -66,8 +66,8 @@ class _Layer(nn.Module):
         return self._after_attention(first, attended.transpose(0, 1).flatten(1))
 
     def _weights(self, scores: Tensor, is_padding: Tensor) -> Tensor:
-        scaled = scores * self.self_attn.head_dim**-0.5
-        return self.dropout(scaled.masked_fill_(is_padding, -torch.inf).softmax(-1))
+        mask = scores.new_zeros(is_padding.shape).masked_fill_(is_padding, -torch.inf)
+        return self.dropout(mask.add(scores, alpha=self.self_attn.head_dim**-0.5).softmax(-1))
 
     def _after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
         x = self.norm1(x + self.dropout(self.self_attn.out_proj(attended)))
