@@ -12,6 +12,7 @@ import flcore
 from flcore.data.spec import DataSpec
 from flcore.errors import UsageError
 from flcore.models import MODELS, ModelOptions, build_model, find_architecture, place
+from flcore.models.layers.conv import ConvPoolReLU
 
 MNIST = DataSpec("image", (1, 28, 28), 10)
 CIFAR = DataSpec("image", (3, 32, 32), 10)
@@ -89,6 +90,46 @@ def test_parameter_counts_are_the_usual_ones(name, spec, parameters):
 def test_harcnn_has_pfllibs_widths(shape, features):
     model = build("HARCNN", DataSpec("signal", shape, 6))
     assert model.base(torch.zeros(2, *shape)).shape == (2, features) == (2, model.feature_dim)
+
+
+def plain_layers(base, x):
+    for layer in base:
+        x = (
+            functional.max_pool2d(nn.Conv2d.forward(layer, x).relu(), 2)
+            if type(layer) is ConvPoolReLU
+            else layer(x)
+        )
+    return x
+
+
+@pytest.mark.parametrize("frozen", [(), (0,), (0, 1), (1, 3)])
+@pytest.mark.parametrize(
+    ("name", "shape"), [("CNN", (1, 28, 28)), ("CNN", (3, 9, 14)), ("CNN", (1, 4, 4)), ("LeNet", (3, 17, 21))]
+)
+def test_a_fused_base_is_its_layers(assert_same_function, name, shape, frozen):
+    base = place(build(name, DataSpec("image", shape, 2)), "cpu", torch.float64).base
+    x = torch.randn(3, *shape, dtype=torch.float64, requires_grad=frozen == (1, 3))
+    for index in frozen:
+        base[index].requires_grad_(False)
+    moving = [tensor for tensor in (x, *base.parameters()) if tensor.requires_grad]
+    for order in (1, 2):
+        assert_same_function(lambda: base(x), lambda: plain_layers(base, x), moving, order)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda base: base[1].register_forward_hook(lambda layer, inputs, y: 0 * y),
+        lambda base: base[3].register_forward_pre_hook(lambda layer, inputs: 0 * inputs[0]),
+        lambda base: setattr(base[2], "forward", lambda x: 0 * x.flatten(1)),
+        lambda base: base.insert(2, nn.Dropout(1)),
+    ],
+)
+def test_a_fused_base_heeds_hooks_and_new_layers(change):
+    base = build("CNN", MNIST).base
+    bias = base[3].bias
+    change(base)
+    torch.testing.assert_close(base(batch_of(MNIST, 1))[0], bias.relu())
 
 
 def test_resnet18_loads_into_torchvisions_and_matches_it(assert_same_function):

@@ -33,6 +33,11 @@ def texts():
     return model.eval(), torch.randint(1, 9, (5, 4))
 
 
+def cnn():
+    model = build_model(MODELS["CNN"], DataSpec("image", (1, 20, 20), 5), ModelOptions())
+    return model, torch.randn(5, 1, 20, 20, dtype=torch.float64)
+
+
 def used_twice(model, batch):
     return functional.cross_entropy(model(model(batch.x)), batch.y)
 
@@ -82,7 +87,7 @@ def assert_steps_match(network, loss=cross_entropy, rate=0.1, pull=0.0, clip=Non
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=1e-8)
 
 
-@pytest.mark.parametrize("network", [dense, tiny_images, texts])
+@pytest.mark.parametrize("network", [dense, tiny_images, texts, cnn])
 @pytest.mark.parametrize(
     "how", [{}, {"pull": 0.5}, {"rate": torch.tensor(0.125, dtype=torch.float64)}, {"clip": 0.01}], ids=str
 )
@@ -108,7 +113,7 @@ def test_adagrad_steps_in_any_layout(network):
     assert_steps_match(network, rate=0.001, name="adagrad")
 
 
-@pytest.mark.parametrize(("network", "count"), [(dense, 1), (tiny_images, 2), (texts, 4)])
+@pytest.mark.parametrize(("network", "count"), [(dense, 1), (tiny_images, 2), (texts, 4), (cnn, 1)])
 def test_large_gradients_stay_in_factors(network, count):
     model, x = network()
     grads = ops.descent_gradients(model.double()(x).sum(), model.parameters())

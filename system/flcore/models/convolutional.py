@@ -8,6 +8,7 @@ from flcore.data.spec import DataSpec
 from flcore.models.base import Model, ModelOptions, with_linear_head
 from flcore.models.dense import hidden_layers
 from flcore.models.layers.conv import Conv2d, ConvPoolReLU
+from flcore.models.layers.fused import FusedSequential
 from flcore.models.layers.linear import Linear
 from flcore.models.layers.norm import BatchNorm1d, normalisation
 
@@ -18,7 +19,7 @@ def _two_convolutions(spec: DataSpec, filters: tuple[int, int], hidden: tuple[in
     scoring_batch = max(10, min(100, 100_000 // (height * width)))  # Keeps the first layer's output in cache.
     for _ in filters:
         height, width = ((side + 2 * padding - 4) // 2 for side in (height, width))
-    base = nn.Sequential(
+    base = FusedSequential(
         ConvPoolReLU(channels, filters[0], 5, padding),
         ConvPoolReLU(*filters, 5, padding),
         nn.Flatten(),

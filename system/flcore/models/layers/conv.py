@@ -1,18 +1,21 @@
 """Convolutions that choose their algorithm from the shapes alone, so that a run repeats to the bit."""
 
+from types import ModuleType
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from flcore.models.layers import patchwise, pooled, tapwise, winograd
+from flcore.models.layers import patchwise, stages, tapwise, winograd
 from flcore.models.layers.eager import is_eager_cpu, is_full_precision
+from flcore.models.layers.pooled import Pooled
 
 
 class Conv2d(nn.Conv2d):
     """`nn.Conv2d`, for networks that do not mind a channels-last result."""
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self._by_matrix_products(x) if self._may_use_products(x) else None
+        y = self._by_matrix_products(x) if self.may_use_products(x) else None
         if y is None:
             return super().forward(x)
         return y if self.bias is None else y + self.bias.view(-1, 1, 1)
@@ -37,7 +40,7 @@ class Conv2d(nn.Conv2d):
     def _has_channels_for_taps(self) -> bool:
         return self.in_channels >= 128
 
-    def _may_use_products(self, x: Tensor) -> bool:
+    def may_use_products(self, x: Tensor) -> bool:
         return (
             is_eager_cpu(x)
             and is_full_precision(x)
@@ -75,33 +78,24 @@ class Conv2d(nn.Conv2d):
 
 
 class ConvPoolReLU(Conv2d):
-    """A convolution of stride 1, 2x2 max pooling and ReLU.
-
-    Pooling commutes with the bias and with ReLU, so it goes first and leaves them a quarter of the work.
-    """
+    """A convolution of stride 1, 2x2 max pooling and ReLU."""
 
     def __init__(self, in_channels: int, out_channels: int, kernel_size: int, padding: int = 0) -> None:
         super().__init__(in_channels, out_channels, kernel_size, padding=padding)
 
-    def forward(self, x: Tensor) -> Tensor:
-        if not self._may_use_products(x):
-            return functional.max_pool2d(super().forward(x), 2).relu()
-        weight, bias, padding = self.weight, self.bias, int(self.padding[0])
-        assert bias is not None
-        if self._is_worth_transforming(x):
-            return pooled.convolve(winograd, x, weight, bias, padding)
-        if self._is_worth_gathering(x):
-            return pooled.convolve(patchwise, x, weight, bias, padding)
-        y = self._conv_forward(x, weight, None)
-        if not torch.is_grad_enabled():
-            return pooled.without_indices(y, bias)
-        return (functional.max_pool2d(y, 2) + bias.view(-1, 1, 1)).relu_()
+    @property
+    def stage(self) -> Pooled:
+        return Pooled(int(self.padding[0]), self._algorithm)
 
-    def _is_worth_gathering(self, x: Tensor) -> bool:
-        # oneDNN's backward pass is slow with few input channels.
-        return (
-            self.in_channels == 1
-            and self.out_channels >= 32
-            and torch.is_grad_enabled()
-            and not x.requires_grad
-        )
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.may_use_products(x):
+            return functional.max_pool2d(super().forward(x), 2).relu()
+        if torch.is_grad_enabled():
+            return stages.run([self.stage], x, [self.weight, self.bias])
+        assert self.bias is not None
+        return self.stage.score(x, self.weight, self.bias)
+
+    def _algorithm(self, x: Tensor, is_first_in_training: bool) -> ModuleType | None:
+        if self.in_channels == 1:  # oneDNN's backward pass is slow with one input channel.
+            return patchwise if is_first_in_training and self.out_channels >= 32 else None
+        return winograd if self._is_worth_transforming(x) else None

@@ -1,77 +1,77 @@
-"""A convolution, 2x2 max pooling, a bias and ReLU as one node of the graph.
+"""A convolution of stride 1, 2x2 max pooling, a bias and ReLU.
 
-In a step on ten small images, the views and nodes between these cost a fifth of the time. Activations stay as
-(height, width, samples, channels), which pooling takes for one channels-last image.
+Pooling commutes with the bias and with ReLU, so it goes first and leaves them a quarter of the work. Matrix
+products give (height, width, samples, channels), which pooling takes for one channels-last image.
 """
 
-from contextlib import nullcontext
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-
-from flcore.models.layers.conv_gradients import differentiable_gradients
-from flcore.models.layers.eager import untracked
+from torch.nn import functional
 
 _aten = torch.ops.aten
 
 
-def convolve(algorithm: ModuleType, x: Tensor, weight: Tensor, bias: Tensor, padding: int) -> Tensor:
-    """`algorithm` is the module `winograd` or, if `x` needs no gradient, `patchwise`."""
-    if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad or bias.requires_grad):
-        return _Block.apply(x, weight, bias, algorithm, padding)
-    return without_indices(algorithm.forward(x, weight, padding)[0].permute(2, 3, 0, 1), bias)
+class Pooled(NamedTuple):
+    """A `Stage`."""
 
+    padding: int
+    choose: Callable[[Tensor, bool], ModuleType | None]
+    """Given `x` and whether only weights need gradients: `winograd`, `patchwise`, or None for PyTorch's."""
 
-def without_indices(y: Tensor, bias: Tensor) -> Tensor:
-    """Pooling, bias and ReLU for scoring. PyTorch's pooling would record where each maximum was."""
-    height, width = y.shape[2:]
-    rows = torch.maximum(y[:, :, : height - 1 : 2], y[:, :, 1::2])
-    return torch.maximum(rows[..., : width - 1 : 2], rows[..., 1::2]).add_(bias.view(-1, 1, 1)).relu_()
+    def plainly(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return functional.max_pool2d(functional.conv2d(x, weight, bias, padding=self.padding), 2).relu()
 
+    def score(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        """Without gradients. PyTorch's pooling would record where each maximum was."""
+        if algorithm := self.choose(x, False):
+            y = algorithm.forward(x, weight, self.padding)[0].permute(2, 3, 0, 1)
+        else:
+            y = functional.conv2d(x, weight, padding=self.padding)
+        height, width = y.shape[2:]
+        rows = torch.maximum(y[:, :, : height - 1 : 2], y[:, :, 1::2])
+        return torch.maximum(rows[..., : width - 1 : 2], rows[..., 1::2]).add_(bias.view(-1, 1, 1)).relu_()
 
-def _as_one_image(images: Tensor, batch: int, channels: int, height: int, width: int) -> Tensor:
-    depth = batch * channels
-    return images.as_strided((1, depth, height, width), (height * width * depth, 1, width * depth, depth))
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor, needs_x: bool) -> tuple[Tensor, Any]:
+        if algorithm := self.choose(x, not needs_x):
+            pixels, kept = algorithm.forward(x, weight, self.padding)
+            image = _as_one_image(pixels.contiguous(), *pixels.shape)
+        else:
+            image, kept = functional.conv2d(x, weight, padding=self.padding), None
+        y, where = _aten.max_pool2d_with_indices.default(image, (2, 2))
+        if algorithm:
+            y = _as_images(y, weight.shape[0])
+        return y.add_(bias.view(-1, 1, 1)).relu_(), (algorithm, kept, image, where)
 
-
-def _as_images(image: Tensor, batch: int, channels: int) -> Tensor:
-    _, depth, height, width = image.shape
-    return image.as_strided((batch, channels, height, width), (channels, 1, width * depth, depth))
-
-
-class _Block(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, algorithm: ModuleType, padding: int
-    ) -> Tensor:
-        with untracked():
-            y, ctx.kept = algorithm.forward(x, weight, padding)
-            height, width, batch, filters = y.shape
-            image = _as_one_image(y.contiguous(), batch, filters, height, width)
-            maxima, where = _aten.max_pool2d_with_indices.default(image, (2, 2))
-            result = _as_images(maxima, batch, filters).add_(bias.view(-1, 1, 1)).relu_()
-        ctx.save_for_backward(x, weight, image, where, result)
-        ctx.algorithm, ctx.padding = algorithm, padding
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, image, where, result = ctx.saved_tensors
-        (batch, filters, _, _), (_, _, height, width) = result.shape, image.shape
-        is_differentiated = torch.is_grad_enabled()
-        with nullcontext() if is_differentiated else untracked():
-            if grad.stride() != result.stride():
-                grad = torch.empty_like(result).copy_(grad)
-            grad = _aten.threshold_backward.default(grad, result, 0)
-            grad_bias = grad.sum((0, 2, 3))
-            grad = _aten.max_pool2d_with_indices_backward.default(
-                _as_one_image(grad, *result.shape), image, (2, 2), (2, 2), (0, 0), (1, 1), False, where
+    def backward(
+        self, x: Tensor, weight: Tensor, y: Tensor, kept: Any, grad: Tensor, needs: tuple[bool, bool]
+    ) -> tuple[Tensor | None, Tensor | None, Tensor]:
+        (algorithm, kept, image, where), (batch, filters, height, width) = kept, y.shape
+        if grad.stride() != y.stride():
+            grad = torch.empty_like(y).copy_(grad)
+        grad = _aten.threshold_backward.default(grad, y, 0)
+        grad_bias = grad.sum((0, 2, 3))
+        if algorithm:
+            grad = _as_one_image(grad, height, width, batch, filters)
+        grad = _aten.max_pool2d_with_indices_backward.default(grad, image, (2, 2), (), 0, 1, False, where)
+        if algorithm:
+            grad = grad.permute(0, 2, 3, 1).reshape(*image.shape[2:], batch, filters)
+            grad_x, grad_weight = algorithm.backward(x, weight, kept, grad, needs)
+        else:
+            grad_x, grad_weight, _ = _aten.convolution_backward.default(
+                grad, x, weight, None, (1, 1), (self.padding,) * 2, (1, 1), False, (0, 0), 1, (*needs, False)
             )
-            grad = grad.permute(0, 2, 3, 1).reshape(height, width, batch, filters)
-            if is_differentiated:
-                grads = differentiable_gradients(x, weight, grad.permute(2, 3, 0, 1), 1, ctx.padding)
-            else:
-                grads = ctx.algorithm.backward(x, weight, ctx.kept, grad, ctx.needs_input_grad[:2])
-        return *grads, grad_bias, None, None
+        return grad_x, grad_weight, grad_bias
+
+
+def _as_one_image(pixels: Tensor, height: int, width: int, batch: int, channels: int) -> Tensor:
+    depth = batch * channels
+    return pixels.as_strided((1, depth, height, width), (height * width * depth, 1, width * depth, depth))
+
+
+def _as_images(image: Tensor, channels: int) -> Tensor:
+    _, depth, height, width = image.shape
+    return image.as_strided((depth // channels, channels, height, width), (channels, 1, width * depth, depth))
