@@ -202,9 +202,11 @@ def descend(parameters: Iterable[Tensor], direction: Iterable[Tensor | Factored]
         elif rest is not None:
             moving.append(parameter)
             dense.append(rest)
-    if dense and isinstance(rate, Tensor):
+    if not dense:
+        return
+    if isinstance(rate, Tensor):
         torch._foreach_sub_(moving, torch._foreach_mul(dense, rate))
-    elif dense:
+    else:
         torch._foreach_add_(moving, dense, alpha=-rate)
 
 
