@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import flcore
+from flcore.data import Settings, prepare
 from flcore.data.stored import StoredData
 
 DATA = """
@@ -83,6 +84,14 @@ def test_it_resumes_skips_extends_and_overwrites_nothing(sweep, monkeypatch):
     assert len(edited.runs) == 1 and stamps(first.folder).items() > before.items()
     assert "1 finished" in sweep(text, "--fresh", "--seed", "1").out
     assert len(list(first.folder.parent.glob("previous/*/study/*.h5"))) == 3
+
+
+def test_a_finished_run_is_redone_when_its_partition_has_changed(sweep, tmp_path):
+    for seed in (0, 1):
+        prepare("Digits", Settings(rows=200, clients=2, seed=seed), tmp_path / "dataset", name="Mine")
+        made = sweep('dataset = "mine"\nglobal_rounds = 1')
+        assert "1 finished" in made.out and ("had changed" in made.out) == (seed == 1)
+    assert len(list(made.folder.glob("previous/*/*.h5"))) == 1
 
 
 def test_run_lengths_on_an_axis_get_files_of_their_own(sweep):

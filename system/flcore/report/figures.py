@@ -222,7 +222,9 @@ def _cost(comparison: Comparison, rows: Sequence[Row]) -> Figure:
         if row in points:
             traffic, mean, margin = points[row]
             marker = _MARKERS[place % len(_MARKERS)]
-            handles += axes.plot(traffic, mean, marker, color=_colour(place), markersize=4.5, zorder=3)
+            handles += axes.plot(
+                traffic, mean, marker, color=_colour(place), markersize=4.5, zorder=3 - place / 1e4
+            )
             axes.plot(
                 [traffic] * 2, np.clip([mean - margin, mean + margin], 0, 100), c=_colour(place), lw=0.8
             )

@@ -15,7 +15,7 @@ import h5py
 import flcore
 from flcore.errors import DivergedError, RunError, UsageError
 from flcore.files import replacing
-from flcore.report.runs import TRIAL_GOAL
+from flcore.report.runs import TRIAL_GOAL, read_run
 from flcore.results.history import History
 
 
@@ -52,6 +52,7 @@ class Outcome:
     message: str = ""
     seconds: float = 0.0
     was_done: bool = False
+    was_out_of_date: bool = False
 
 
 def fingerprint(*values: Any) -> str:
@@ -60,7 +61,7 @@ def fingerprint(*values: Any) -> str:
 
 def run_cell(cell: Cell) -> Outcome:
     """`flcore.run` decides what is done already, since it knows when the data or the code has changed."""
-    started, before = time.perf_counter(), _written_at(cell.path)
+    started, before, identity = time.perf_counter(), _written_at(cell.path), _identity(cell.path)
     try:
         if not Path(cell.settings["data_dir"]).is_dir():
             raise UsageError(f"This machine has no {cell.settings['data_dir']}. All nodes must share it.")
@@ -73,8 +74,21 @@ def run_cell(cell: Cell) -> Outcome:
         outcome = Outcome("failed", message=str(error))
     except (Exception, SystemExit):
         outcome = Outcome("failed", message=traceback.format_exc(limit=-3))
-    was_done = outcome.status == "finished" and before == _written_at(cell.path)
-    return replace(outcome, seconds=time.perf_counter() - started, was_done=was_done)
+    return replace(
+        outcome,
+        seconds=time.perf_counter() - started,
+        was_done=outcome.status == "finished" and before == _written_at(cell.path),
+        was_out_of_date=identity not in (None, _identity(cell.path)),
+    )
+
+
+def _identity(path: Path) -> tuple[Any, ...] | None:
+    """Of the data and the code that made the file."""
+    try:
+        settings = read_run(path).settings
+    except UsageError:
+        return None
+    return tuple(settings.get(name) for name in ("partition", "method_code", "model_code"))
 
 
 def _written_at(path: Path) -> int | None:

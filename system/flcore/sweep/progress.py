@@ -47,6 +47,8 @@ class Progress:
         result = f"{outcome.status} in {outcome.seconds:.1f} s" if outcome.seconds else outcome.status
         if cell.is_trial and outcome.validation:
             result += f", validation accuracy {outcome.validation[0]:.4f}"
+        if outcome.was_out_of_date:
+            result += "; its data or code had changed, so the earlier run is now in previous/"
         self._tell(printable(f"[{int(100 * done):3}%, {self._time_left()} left] {cell.label}: {result}"))
 
     def _time_left(self) -> str:
