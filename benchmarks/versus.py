@@ -159,6 +159,9 @@ def main(argv: Sequence[str] | None = None) -> int:
                 say(f"{name}: {client_files(benchmark.workload(name), arguments)}")
             else:
                 benchmark.run(name)
+    except KeyboardInterrupt:
+        say(f"Interrupted. Finished measurements are in {arguments.log}.")
+        return 130
     finally:
         print(benchmark.report())
     return 1 if benchmark.failures else 0
