@@ -53,9 +53,8 @@ def baseline_among(lines: Sequence[Line], asked: str | None = None) -> str | Non
     present = {fold(line.algorithm): line.algorithm for line in lines}
     if asked and fold(asked) not in present:
         raise unknown_name("--baseline", asked, present.values())
-    return next(
-        (present[fold(name)] for name in (asked, "Local", "FedAvg") if fold(name or "") in present), None
-    )
+    wanted = map(fold, [asked] if asked else ["Local", "FedAvg"])
+    return next((present[name] for name in wanted if name in present), None)
 
 
 def compare(title: str, lines: Sequence[Line], choices: Choices) -> Comparison:

@@ -124,7 +124,8 @@ def _curves(comparison: Comparison, lines: dict[Row, dict[str, Band]], x: str, y
         if x not in line or y not in line:
             continue
         cost, score = line[x].mean, line[y]
-        style = {"color": _colour(place), "linewidth": 1.3, "linestyle": _DASHES[place // 6 % len(_DASHES)]}
+        style: dict[str, Any] = {"color": _colour(place), "linewidth": 1.3}
+        style["linestyle"] = _DASHES[place // 6 % len(_DASHES)]
         if cost.any():
             handles += axes.plot(cost, score.mean, marker="o" if len(cost) == 1 else "", **style)
             axes.fill_between(cost, score.low, score.high, color=_colour(place), alpha=0.15, linewidth=0)

@@ -1,6 +1,6 @@
 """A line for each run that ends, with an estimate of the time left."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 
@@ -23,8 +23,8 @@ class Progress:
             for course in courses
         }
         self._total = sum(self._left.values())
-        self._seconds: dict[str | None, float] = Counter()
-        self._rounds: dict[str | None, float] = Counter()
+        self._seconds: dict[str | None, float] = defaultdict(float)
+        self._rounds: dict[str | None, float] = defaultdict(float)
         """Of the runs timed so far, by method, and under None for all methods."""
 
     def note(self, course: Course, cell: Cell, outcome: Outcome) -> None:

@@ -279,12 +279,10 @@ def _space(method: Method, fixed: Axes, common: Axes, own: Axes) -> dict[str, tu
     """What the file fixes is not searched."""
     for name in own.keys() & fixed.keys():
         raise UsageError(f"`{name}` is both fixed and in [tune.method.{method.name}]. Take it out of one.")
-    space = (
-        {"local_learning_rate": DEFAULT_RATES}
+    listed: dict[str, Any] = {"local_learning_rate": DEFAULT_RATES}
         | method.options.search_space()
         | _read_by(method, common | own)
-    )
-    space = {name: tuple(values) for name, values in space.items() if name not in fixed}
+    space = {name: tuple(values) for name, values in listed.items() if name not in fixed}
     if math.prod(map(len, space.values())) > MOST_RUNS:
         raise UsageError(f"{method.name}'s search space has over {MOST_RUNS:,} points. Shorten its lists.")
     return space
