@@ -28,5 +28,7 @@ def assert_same_run(one, other):
             np.testing.assert_array_equal(
                 row[name], rows[row["round"]][name], err_msg=f"{name}, {row['round']}"
             )
-    assert weights_of(one)
-    torch.testing.assert_close(weights_of(one), weights_of(other), rtol=0, atol=0)
+    np.testing.assert_equal(one.stored.rounds, other.stored.rounds)
+    weights = weights_of(one)
+    assert weights
+    torch.testing.assert_close(weights, weights_of(other), rtol=0, atol=0)

@@ -32,10 +32,11 @@ class Trace:
         self.federation = Federation(self.station, self.notes.append, lambda outcomes, count: outcomes)
         with closing(executor(self.station)) as running:
             self.federation.start(running, None)
-            self.states = [self.federation.state]
+            self.states, self.attendance = [self.federation.state], []
             for _ in range(rounds):
                 self.federation.train_round()
                 self.states.append(self.federation.state)
+                self.attendance.append(self.federation.attendance)
             self.federation.finish()
             self.scores = Evaluator(self.federation).score(True, lambda client, weights: None)
 
@@ -53,7 +54,10 @@ class Trace:
         return len(self.data(client)[1])
 
     def cohort(self, round):
-        return selection.select(self.job.cfg, self.federation.candidates, self.job.seed, round)
+        federation = self.federation
+        return selection.draw(
+            federation.population, federation.pool, federation.cohort_size, round, None
+        ).clients
 
     def arrived(self, round):
         return sorted(selection.arrivals(self.job.cfg, self.cohort(round), self.job.seed, round))

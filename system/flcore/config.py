@@ -60,10 +60,42 @@ class Participation(Options):
     fine_tuning_epoch_new: int = option(0, "epochs for which those adapt", short="-ften", at_least=0)
 
 
+class Simulation(Options):
+    """Realistic clients, on a virtual clock that counts ticks"""
+
+    availability: str = option("IDL", "who is there: HOMO, MDF, LDF, YMF, YFF, LN, SLN or YC, as in LN-0.5")
+    connectivity: str = option("IDL", "who drops out once selected: HOMO or UNI, as in HOMO-0.1")
+    completeness: str = option("IDL", "how much work is done: PDU, FSU, ADU or ASU, as in PDU-0.5")
+    responsiveness: str = option("IDL", "fixed latencies: LN or UNI, as in UNI-5-1000")
+    step_time: float = option(0.0, "ticks that a local step takes", at_least=0)
+    download_speed: float | None = option(None, "megabytes a tick (default: no limit)", above=0)
+    upload_speed: float | None = option(None, "megabytes a tick (default: no limit)", above=0)
+    profiles: str | None = option(None, "table that gives these for each client")
+    deadline: float | None = option(None, "ticks after which a reply is late (default: none)", at_least=0)
+    over_selection: float = option(
+        0.0, "share of extra clients selected; the first to reply count", at_least=0
+    )
+    sampler: str = option(
+        "uniform",
+        "how clients are selected",
+        choices=("uniform", "available", "size", "size-available", "power-of-choice"),
+    )
+    choice_candidates: int | None = option(
+        None, "clients that power-of-choice polls (default: twice the cohort)", at_least=1
+    )
+    train_slow_rate: float = option(0.0, "share of slow trainers", short="-tsr", at_least=0, at_most=1)
+    send_slow_rate: float = option(0.0, "share of slow senders", short="-ssr", at_least=0, at_most=1)
+    time_threthold: float | None = option(None, "PFLlib's name for --deadline", short="-tth", at_least=0)
+    time_select: bool = option(False, "select only clients that can meet the deadline", short="-ts")
+
+
 class Scoring(Options):
     """Scoring"""
 
     eval_gap: int = option(1, "rounds between evaluations", short="-eg", at_least=1)
+    eval_clients: int | None = option(
+        None, "score a fixed sample of clients (default: all, or 1000 of over 10,000)", at_least=1
+    )
     auto_break: bool = option(False, "stop when validation accuracy stops rising", short="-ab")
     top_cnt: int = option(100, "patience of -ab, in evaluations", short="-tc", at_least=1)
     validation_share: float | None = option(
@@ -82,9 +114,14 @@ class Hardware(Options):
     )
     device_id: str = option("0", "cards to use, such as 6,7", short="-did")
     server_device: str = option("auto", "cpu keeps aggregation off the cards", choices=("auto", "cpu"))
-    executor: str = option("pool", "pool trains several clients at once", choices=("pool", "serial"))
+    executor: str = option(
+        "pool", "pool uses this machine's cores, and ray a cluster's", choices=("pool", "serial", "ray")
+    )
+    ray_address: str | None = option(None, "cluster to join, or auto (default: start one on this machine)")
     workers: int | None = option(None, "clients at once (default: what cores and memory allow)", at_least=1)
     threads: int = option(1, "CPU threads a client", at_least=1)
+    stall_seconds: float = option(60.0, "time without progress after which a worker is replaced", above=0)
+    onednn: bool = option(True, "use oneDNN's kernels on a CPU")
     cuda_graphs: bool = option(True, "replay training steps as CUDA graphs")
 
 
@@ -95,6 +132,7 @@ class Files(Options):
     data_dir: str | None = option(None, "folder of the data sets (default: dataset/)")
     results_dir: str | None = option(None, "folder of the results (default: results/)")
     fresh: bool = option(False, "move an earlier run aside instead of resuming it")
+    tensorboard: bool = option(False, "also log the scores for TensorBoard, in the run's folder")
     checkpoint_every: int | None = option(
         None, "rounds between checkpoints (default: as often as 3% of the time allows)", at_least=1
     )
@@ -103,26 +141,39 @@ class Files(Options):
 class Unavailable(Options):
     """PFLlib flags that are accepted only at these values"""
 
-    train_slow_rate: float = option(0.0, "slow trainers", short="-tsr")
-    send_slow_rate: float = option(0.0, "slow senders", short="-ssr")
-    time_threthold: float = option(10000.0, "time limit of a client", short="-tth")
     dlg_eval: bool = option(False, "gradient inversion", short="-dlg")
 
 
 class Inert(Options):
     """PFLlib flags that have no effect"""
 
-    time_select: bool = option(False, "unused in PFLlib too", short="-ts")
     save_folder_name: str = option("items", "unused in PFLlib too", short="-sfn")
     dlg_gap: int = option(100, "belongs to -dlg", short="-dlgg")
     batch_num_per_client: int = option(2, "belongs to -dlg", short="-bnpc")
 
 
-GROUPS = (Experiment, LocalTraining, Shape, Participation, Scoring, Hardware, Files, Unavailable, Inert)
+GROUPS = (
+    Experiment,
+    LocalTraining,
+    Shape,
+    Participation,
+    Simulation,
+    Scoring,
+    Hardware,
+    Files,
+    Unavailable,
+    Inert,
+)
 
 
-class Config(Inert, Unavailable, Files, Hardware, Scoring, Participation, Shape, LocalTraining, Experiment):
+class Config(
+    Inert, Unavailable, Files, Hardware, Scoring, Simulation, Participation, Shape, LocalTraining, Experiment
+):
     """All of the above; dataclasses list the last base's fields first."""
+
+    def changed(self, group: type[Options]) -> list[str]:
+        """The settings of the group that are not at their defaults."""
+        return [name for name, field in group.fields().items() if getattr(self, name) != field.default]
 
 
 PFLLIB_METHOD_FLAGS = {

@@ -1,6 +1,5 @@
 """Checks that this machine can run experiments. Each gives one finding, with a remedy if it is bad."""
 
-import mmap
 import os
 import platform
 import shutil
@@ -18,7 +17,9 @@ from joblib import cpu_count
 from torch.nn import functional
 
 import flcore
-from flcore.executors.host import available_memory, workers_that_fit
+from flcore.engine.faults import ONEDNN_FAULT, onednn_remedy
+from flcore.executors.host import workers_that_fit
+from flcore.machine import available_memory
 
 EXTRAS = {"optuna": "optuna", "privacy": "opacus", "ray": "ray", "tensorboard": "tensorboard", "timm": "timm"}
 """The package that each optional extra installs."""
@@ -61,17 +62,8 @@ def examine(data_dir: Path, results_dir: Path) -> Iterator[tuple[str, Finding]]:
 
 def remedy_for(error: Exception) -> str:
     text = str(error)
-    if "could not create a primitive" in text:
-        cause = "oneDNN, PyTorch's CPU library, could not generate its machine code"
-        if not _may_run_generated_code():
-            return (
-                f"{cause}: this process may not make memory executable. Run flcore outside the service or "
-                "sandbox that forbids it (systemd's MemoryDenyWriteExecute, SELinux's execmem)."
-            )
-        return (
-            f"{cause}: memory ran out, or it has a fault for this processor or input size. Raise the memory "
-            "limit and `ulimit -v`, lower --workers, or upgrade PyTorch."
-        )
+    if ONEDNN_FAULT.search(text):
+        return onednn_remedy()
     if "out of memory" in text:
         return "Other programs hold the device's memory. End them, or choose another card with -did."
     if "CUDA" in text or "cuDNN" in text:
@@ -79,15 +71,6 @@ def remedy_for(error: Exception) -> str:
     if isinstance(error, OSError):
         return "Check the permissions and free space there; TMPDIR moves the trial run's folder."
     return "Mend any failure above first. If there is none, install flcore again in a new environment."
-
-
-def _may_run_generated_code() -> bool:
-    try:
-        if os.name == "posix":
-            mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE, mmap.PROT_WRITE | mmap.PROT_EXEC).close()
-    except PermissionError:
-        return False
-    return True
 
 
 def _size(count: int) -> str:

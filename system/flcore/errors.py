@@ -9,5 +9,16 @@ class RunError(Exception):
     """A run that started and could not finish (exit status 1)."""
 
 
+class DeviceError(RunError):
+    """A fault of a card or of a library under PyTorch, which a new process might not meet."""
+
+    def __init__(self, during: str, cause: str, remedy: str) -> None:
+        super().__init__(during, cause, remedy)
+        self.during, self.cause, self.remedy = during, cause, remedy
+
+    def __str__(self) -> str:
+        return f"{self.during} met a device fault ({self.cause}). {self.remedy}"
+
+
 class DivergedError(RunError):
-    """Training produced a loss that is not a finite number."""
+    """Training produced a loss or a weight that is not a finite number."""

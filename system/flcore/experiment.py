@@ -1,21 +1,28 @@
 """Running an experiment: the command line and the Python API both end here."""
 
 import time
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from flcore.config import Inert, Unavailable
+from flcore.engine.evaluation import Evaluator
+from flcore.engine.faults import device_error
 from flcore.engine.federation import Federation
 from flcore.engine.job import Job
 from flcore.engine.journal import Journal
 from flcore.engine.loop import run_rounds
-from flcore.errors import UsageError
-from flcore.executors import open_executor
+from flcore.errors import DeviceError, RunError, UsageError
 from flcore.executors.cuda import cuda_settings
 from flcore.executors.devices import client_devices, server_device
 from flcore.executors.host import cpu_settings
+from flcore.executors.opening import open_executor
+from flcore.executors.pool import TRIES
+from flcore.executors.restart import in_new_process
+from flcore.files import say
 from flcore.planning import check_model, plan
 from flcore.results.console import Console
 from flcore.results.files import RunFiles
@@ -32,12 +39,10 @@ def run(*, quiet: bool = False, **settings: Any) -> Result:
     console = Console(quiet)
     job = plan(settings, console.once)
     cfg, started = job.cfg, time.perf_counter()
-    with ExitStack() as settings_for_run:
-        settings_for_run.enter_context(global_streams_kept())
-        settings_for_run.enter_context(cpu_settings(cfg.threads))
-        if cfg.device == "cuda":
-            settings_for_run.enter_context(cuda_settings(client_devices(cfg)[0]))
-        results = [_run_repeat(replace(job, repeat=repeat), console) for repeat in range(cfg.prev, cfg.times)]
+    results = []
+    for repeat in range(cfg.prev, cfg.times):
+        results.append(run_repeat(replace(job, repeat=repeat), console))
+        console.repeat_summary(results[-1])
     seconds_a_repeat = (time.perf_counter() - started) / len(results)
     results = _earlier_repeats(job, results[0], console) + results
     console.final_summary(results, seconds_a_repeat)
@@ -50,13 +55,51 @@ def _files_of(job: Job, repeat: int) -> RunFiles:
     return RunFiles(Path(str(cfg.results_dir)) / f"{cfg.dataset}_{cfg.algorithm}_{cfg.goal}_{repeat}.h5")
 
 
-def _run_repeat(job: Job, console: Console) -> Result:
-    cfg, files = job.cfg, _files_of(job, job.repeat)
+def run_repeat(job: Job, console: Console, scoring: type[Evaluator] = Evaluator) -> Result:
+    """Run or resume one repeat. A device fault in this process is met by going on in a new one."""
+    files = _files_of(job, job.repeat)
+    attempt: Callable[[], None] = partial(_attempt, job, console, scoring)
     with files.locked():
+        reached, faults = _newest_checkpoint(files), 0
+        while True:
+            try:
+                attempt()
+                return Result(files.result)
+            except DeviceError as fault:
+                before, reached = reached, _newest_checkpoint(files)
+                faults = faults + 1 if reached == before else 1
+                if faults == TRIES:
+                    raise RunError(
+                        f"{fault} It did so {TRIES} times. The same command resumes the run."
+                    ) from fault
+                with console.logging_to(files.log):
+                    console.aside(
+                        f"{fault.during} met a device fault ({fault.cause}). Going on in a new process."
+                    )
+            if reached != before:  # These files are this run's own by now.
+                job = replace(job, cfg=job.cfg.replace(fresh=False))
+            attempt = partial(in_new_process, partial(_attempt_elsewhere, job, console.quiet, scoring), say)
+
+
+def _newest_checkpoint(files: RunFiles) -> tuple[Path, int] | None:
+    return max(((path, path.stat().st_mtime_ns) for path in files.checkpoints.glob("server-*")), default=None)
+
+
+def _attempt_elsewhere(job: Job, quiet: bool, scoring: type[Evaluator], relay: Callable[[str], None]) -> None:
+    _attempt(job, Console(quiet, relay), scoring)
+
+
+def _attempt(job: Job, console: Console, scoring: type[Evaluator]) -> None:
+    cfg = job.cfg
+    with _faults_explained(), ExitStack() as settings:
+        settings.enter_context(global_streams_kept())
+        settings.enter_context(cpu_settings(cfg.threads, cfg.onednn))
+        if cfg.device == "cuda":
+            settings.enter_context(cuda_settings(client_devices(cfg)[0]))
         station = job.open(server_device(cfg))
         check_model(station)
-        federation = Federation(station, console.once, console.progress)
-        journal = Journal(station, files, console)
+        evaluator = scoring(Federation(station, console.once, console.progress))
+        journal = Journal(station, _files_of(job, job.repeat), console, evaluator.members)
         if job.repeat == cfg.prev:
             hidden = Inert.fields().keys() | Unavailable.fields().keys()
             console.settings(
@@ -68,15 +111,23 @@ def _run_repeat(job: Job, console: Console) -> Result:
                 "This run is already complete. A larger -gr extends it, and --fresh starts it again."
             )
         else:
-            _train(federation, journal, console)
-        result = Result(files.result)
-    console.repeat_summary(result)
-    return result
+            _train(evaluator, journal, console)
 
 
-def _train(federation: Federation, journal: Journal, console: Console) -> None:
-    station, cfg = federation.station, federation.cfg
-    with closing(open_executor(station)) as executor, ExitStack() as log:
+@contextmanager
+def _faults_explained() -> Iterator[None]:
+    """A card reports a fault at some later call, which may be the server's."""
+    try:
+        yield
+    except RuntimeError as error:
+        if explained := device_error(error, "The server"):
+            raise explained from error
+        raise
+
+
+def _train(evaluator: Evaluator, journal: Journal, console: Console) -> None:
+    station, cfg = journal.station, journal.cfg
+    with closing(open_executor(station, console.aside)) as executor, ExitStack() as log:
         with journal.files.writing():
             saved = journal.resume()
             log.enter_context(console.logging_to(journal.files.log))
@@ -86,8 +137,10 @@ def _train(federation: Federation, journal: Journal, console: Console) -> None:
         console.line(f"{_recipe(station.job)}\nRunning {executor.description}.")
         journal.begin(executor.description)
         console.line(f"\nJoin ratio / total clients: {cfg.join_ratio} / {cfg.num_clients}")
+        if cfg.eval_clients:
+            console.line(f"Scores are of a fixed sample of {cfg.eval_clients:,} clients (--eval-clients).")
         console.line("Finished creating server and clients.")
-        run_rounds(federation, executor, saved, journal, console)
+        run_rounds(evaluator, executor, saved, journal, console)
 
 
 def _recipe(job: Job) -> str:

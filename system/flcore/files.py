@@ -5,20 +5,35 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
+
+from flcore.errors import RunError
 
 
-def say(text: str) -> None:
+def say(text: str, stream: TextIO | None = None) -> None:
     """Print a line. A closed pipe or terminal must not end the work."""
     try:
-        print(text, flush=True)
+        print(text, file=stream, flush=True)
     except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        os.dup2(os.open(os.devnull, os.O_WRONLY), (stream or sys.stdout).fileno())
 
 
 def default_folder(name: str) -> Path:
     """`dataset` or `results`: the checkout's when run from one, else under the current folder."""
     checkout = Path(__file__).resolve().parents[2]
     return (checkout if (checkout / "system" / "main.py").is_file() else Path.cwd()) / name
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """For a run's own files."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"Cannot write to {folder}: {error}. What was saved before is intact, "
+            "and the run can be resumed once there is room."
+        ) from error
 
 
 @contextmanager

@@ -19,11 +19,14 @@ from flcore.models import Architecture, Model, Recipe, find_architecture, from_f
 from flcore.names import unknown_name
 from flcore.options import Options
 from flcore.plugins import load_plugins
+from flcore.simulation.modes import MODES
 from flcore.training.anatomy import Anatomy
 from flcore.training.optimizers import OPTIMIZERS
 from flcore.training.shards import Shards
 
 Tell = Callable[[str], None]
+
+_MOST_SCORED, _SCORED_OF_MANY = 10_000, 1_000
 
 
 def method_flags() -> list[str]:
@@ -41,10 +44,17 @@ def plan(given: Mapping[str, Any], tell: Tell) -> Job:
     cfg = Config.parse({name: value for name, value in given.items() if name not in own})
     load_plugins(cfg.plugin)
     method = METHODS[cfg.algorithm]
+    cfg = cfg.replace(**{name: value for name, value in method.defaults.items() if given.get(name) is None})
     options = _method_options(method, given, tell)
+    method = method.under(options)
     _refuse_contradictions(cfg, method)
-    architecture = from_factory(own["model"]) if "model" in own else find_architecture(cfg.model)
-    cfg = resolve_device(cfg, tell)
+    if method.model:
+        architecture = method.model(options)
+        if given.get("model") not in (None, architecture.name):
+            tell(f"Warning: {method.name} builds its own model, and does not read -m.")
+    else:
+        architecture = from_factory(own["model"]) if "model" in own else find_architecture(cfg.model)
+    cfg = resolve_device(_with_simulation_spelt_one_way(cfg), tell)
     data_dir, results_dir = (
         Path(path).expanduser().absolute() if path else default_folder(name)
         for path, name in ((cfg.data_dir, "dataset"), (cfg.results_dir, "results"))
@@ -52,6 +62,8 @@ def plan(given: Mapping[str, Any], tell: Tell) -> Job:
     data = from_clients(own["dataset"]) if "dataset" in own else open_dataset(cfg.dataset, data_dir, tell)
     cfg = cfg.replace(algorithm=method.name, model=architecture.name, dataset=data.name)
     cfg = cfg.replace(data_dir=str(data_dir), results_dir=str(results_dir))
+    if data.spec.kind != "image" and given.get("augment") is None:
+        cfg = cfg.replace(augment=False)  # A method's default.
     cfg = _with_recipe(_fitted_to_data(cfg, data), method, architecture)
     shards = Shards(data, cfg.few_shot, cfg.max_len, cfg.validation_share or 0.0)
     if cfg.auto_break and not shards.sizes("validation")[: cfg.num_clients].any():
@@ -112,6 +124,8 @@ def _refuse_contradictions(cfg: Config, method: Method) -> None:
         raise UsageError("-ften fine-tunes held-out clients, and -nnc holds out none. Give -nnc too.")
     if cfg.executor == "serial" and (cfg.workers or 1) > 1:
         raise UsageError(f"--executor serial cannot use --workers {cfg.workers}. Leave one of them out.")
+    if cfg.ray_address and cfg.executor != "ray":
+        raise UsageError("--ray-address belongs to --executor ray. Give that too.")
     if method.sgd_only and cfg.optimizer not in (None, "sgd"):
         raise UsageError(
             f"{method.name} is defined for plain SGD, not --optimizer {cfg.optimizer}. Leave that out."
@@ -120,6 +134,20 @@ def _refuse_contradictions(cfg: Config, method: Method) -> None:
         raise UsageError(
             f"{method.name} is defined for a single step size. Leave --embedding-rate-factor out."
         )
+
+
+def _with_simulation_spelt_one_way(cfg: Config) -> Config:
+    deadlines = {cfg.deadline, cfg.time_threthold} - {None}
+    if len(deadlines) > 1:
+        raise UsageError("-tth is another name for --deadline, and they differ. Leave one of them out.")
+    if cfg.choice_candidates and cfg.sampler != "power-of-choice":
+        raise UsageError("--choice-candidates belongs to --sampler power-of-choice. Give that too.")
+    return cfg.replace(
+        deadline=next(iter(deadlines), None),
+        time_threthold=None,
+        profiles=cfg.profiles and str(Path(cfg.profiles).expanduser().absolute()),
+        **{aspect: getattr(cfg, aspect).strip().upper() for aspect in MODES},
+    )
 
 
 def _fitted_to_data(cfg: Config, data: FederatedData) -> Config:
@@ -155,9 +183,11 @@ def _fitted_to_data(cfg: Config, data: FederatedData) -> Config:
     has_validation = data.sizes("validation").any()
     if has_validation and cfg.validation_share:
         raise UsageError(f"{data.name} already has a validation split. Leave --validation-share out.")
+    scored = cfg.eval_clients or (members if members <= _MOST_SCORED else _SCORED_OF_MANY)
     default_share = 0.1 if cfg.auto_break and not has_validation else 0.0
     return cfg.replace(
         num_clients=members,
+        eval_clients=scored if scored < members else None,
         num_classes=spec.num_classes,
         vocab_size=spec.vocab_size or None,
         max_len=min(cfg.max_len or spec.shape[0], spec.shape[0]) if spec.kind == "text" else None,

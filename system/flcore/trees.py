@@ -68,3 +68,8 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     for group in groups.values():
         with torch.set_grad_enabled(False):
             torch._foreach_copy_(*group)
+
+
+def bytes_of(tensor: Tensor) -> Any:
+    """The memory of a contiguous tensor on the host, as an array of bytes."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()

@@ -72,7 +72,7 @@ def test_same_bits_after_a_kill(method, tmp_path, killer):
 )
 def test_saved_models_reproduce_the_scores(method, setup, more, tmp_path):
     flags = flags_for(method, setup, global_rounds=2, **more)
-    if method.name == "FedCross":  # It keeps one model for each place in a cohort of fixed size.
+    if method.name in ("FedCross", "FedAsync", "FedBuff"):  # Their cohorts have a fixed size.
         flags.pop("random_join_ratio", None)
     result = run(tmp_path, flags, executor="serial")
     # Another seed's predictor has the right form and the wrong weights.

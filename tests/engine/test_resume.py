@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import flcore
-from flcore.engine import checkpoints
+from flcore.engine import treefile
 from flcore.results.files import RunFiles
 from tests import toys
 from tests.comparing import assert_same_run, log_of, run
@@ -101,10 +101,20 @@ def test_a_fault_saves_the_last_whole_round_whenever_the_last_checkpoint_was(tmp
 
 
 @pytest.mark.parametrize("kind", ["server", "clients"])
-def test_a_damaged_checkpoint_falls_back_to_the_one_before(kind, tmp_path):
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda whole: whole[:-10],
+        lambda whole: b"",
+        lambda whole: whole[:-99] + bytes([whole[-99] ^ 1]) + whole[-98:],
+        lambda whole: whole.replace(b"head.bias", b"head.bian"),
+    ],
+    ids=["cut", "empty", "one bit", "header"],
+)
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(kind, damage, tmp_path):
     first = run(tmp_path / "damaged", FLAGS, global_rounds=4, checkpoint_every=1)
-    path = RunFiles(first.path).checkpoints / f"{kind}-000004.safetensors"
-    path.write_bytes(path.read_bytes()[:-10])
+    path = max(RunFiles(first.path).checkpoints.glob(f"{kind}-*"))
+    path.write_bytes(damage(path.read_bytes()))
     resumed = run(tmp_path / "damaged", FLAGS)
     assert "Resuming from round 3" in log_of(resumed)
     assert_same_run(resumed, run(tmp_path / "whole", FLAGS))
@@ -117,7 +127,7 @@ def test_a_full_disk_is_named_and_loses_nothing(tmp_path, monkeypatch):
 
     run(tmp_path / "full", FLAGS, global_rounds=2)
     with monkeypatch.context() as patch, pytest.raises(flcore.RunError, match="No space left"):
-        patch.setattr(checkpoints, "save_file", full)
+        patch.setattr(treefile, "save_file", full)
         run(tmp_path / "full", FLAGS)
     assert_same_run(run(tmp_path / "full", FLAGS), run(tmp_path / "whole", FLAGS))
 
@@ -149,10 +159,10 @@ def test_the_command_survives_signals_and_a_closed_pipe_and_leaves_no_worker(tmp
             for _ in range(5):
                 next(rounds)
             workers = process.children(recursive=True)
-            os.kill(process.pid if victim == "run" else workers[0].pid, blow)
+            os.kill(process.pid if victim == "run" else workers[-1].pid, blow)
             process.stdout.close()
             assert process.wait() == {"interrupted": 130, "running": -signal.SIGKILL, "finished": 0}[status]
-        assert flcore.load(path).status == status and len(workers) == 2
+        assert flcore.load(path).status == status and len(workers) == 3  # With the nursery.
         deadline = time.monotonic() + 20
         while any(map(is_alive, workers)):
             assert time.monotonic() < deadline

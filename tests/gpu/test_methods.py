@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from flcore.algorithms import METHODS
-from flcore.executors import open_executor
+from flcore.executors.opening import open_executor
 from flcore.trees import moved, tensors
 from tests import toys
 from tests.comparing import assert_same_run, log_of, run
@@ -23,7 +23,11 @@ def state_of(trace):
 def test_graphs_match_plain_steps_and_the_cpu(method):
     flags = toys.short_flags(method) | {"model": toys.tiny_with_batch_norm, "learning_rate_decay": True}
     flags |= {"dataset": toys.clients(sizes=(47, 11, 8)), "local_learning_rate": 0.02}
-    on_card = flags | {"device": "cuda", "server_device": "cuda:0", "executor": open_executor}
+    on_card = flags | {
+        "device": "cuda",
+        "server_device": "cuda:0",
+        "executor": lambda station: open_executor(station, print),
+    }
     fast, plain = Trace(method.name, **on_card), Trace(method.name, cuda_graphs=False, **on_card)
     assert fast.notes == plain.notes
     for other in (plain,) if method.name in DRAW_ON_THE_DEVICE else (plain, Trace(method.name, **flags)):

@@ -13,6 +13,8 @@ class Reply(Mapping[str, Any]):
 
     def __init__(self, client: int, num_samples: int, message: Message) -> None:
         self.client, self.num_samples, self._message = client, num_samples, message
+        self.staleness = 0
+        """Under an asynchronous server: the rounds that have ended since the client was sent the model."""
 
     def __getitem__(self, key: str) -> Any:
         return self._message[key]
@@ -27,12 +29,12 @@ class Reply(Mapping[str, Any]):
 class Server(Party):
     one_at_a_time = False
     """Go through broadcast, train and aggregate for each selected client in turn."""
+    buffer_size: int | None = None
+    """Makes the server asynchronous: a round ends when this many replies have come. Set it by `check`."""
     cohort: tuple[int, ...] = ()
     """The clients selected for this round, ascending; empty while scoring."""
 
-    def __init__(
-        self, setting: Setting, workspace: Workspace, ask: Callable[[str, Message], Iterator[Reply]]
-    ) -> None:
+    def __init__(self, setting: Setting, workspace: Workspace, ask: Callable[..., Iterator[Reply]]) -> None:
         super().__init__(setting, workspace, "server")
         self._ask = ask
 
@@ -62,6 +64,14 @@ class Server(Party):
         """The global model, if there is one. It is scored when it covers the whole base and head."""
         return None
 
-    def ask(self, hook: str, message: Message | None = None) -> Iterator[Reply]:
-        """In `setup` or `finish`: call the client method named `hook` on every client that trains."""
-        return self._ask(hook, message or {})
+    def exports(self) -> Mapping[str, str]:
+        """After `finish`: text files for the `exports` folder of the run, by name."""
+        return {}
+
+    def ask(
+        self, hook: str, message: Message | None = None, each: Mapping[int, Message] | None = None
+    ) -> Iterator[Reply]:
+        """In `setup`, `aggregate` or `finish`: call the client method named `hook` on every client that
+        trains, or on those in `each`, which also get their entry laid over the message.
+        """
+        return self._ask(hook, message or {}, each)

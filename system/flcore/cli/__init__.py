@@ -4,9 +4,12 @@ import importlib
 import signal
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import flcore
 from flcore.errors import RunError, UsageError
+from flcore.executors.processes import NURSERY
+from flcore.files import say
 from flcore.names import unknown_name
 
 COMMANDS = {
@@ -20,12 +23,16 @@ COMMANDS = {
     "nas": "search for an architecture, or train one",
     "doctor": "check that this machine can run experiments",
 }
+_RESUMABLE = ("run", "sweep", "vertical", "nas")
+_HANDLERS: dict[int, Any] = {signal.SIGTERM: signal.default_int_handler}
+if sys.platform != "win32":
+    _HANDLERS[signal.SIGHUP] = signal.SIG_IGN  # A run outlives its terminal.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0 done, 2 bad usage or input, 1 a failed run, 130 interrupted."""
     command, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    before = {number: signal.signal(number, handler) for number, handler in _HANDLERS.items()}
     try:
         if command in ("-h", "--help"):
             print(
@@ -36,19 +43,22 @@ def main(argv: Sequence[str] | None = None) -> int:
         elif command == "--version":
             print(f"flcore {flcore.__version__}")
         elif command in COMMANDS:
+            if command == "run" and "torch" not in sys.modules:
+                NURSERY.start()  # So that the workers' PyTorch loads while ours does.
             importlib.import_module(f"flcore.cli.{command}").main(rest)
         else:
             raise unknown_name("command", command, COMMANDS)
     except (UsageError, RunError) as error:
-        print(f"flcore: {error}", file=sys.stderr)
+        say(f"flcore: {error}", sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
-        print(
+        say(
             "\nflcore: interrupted."
-            + " The same command, without --fresh, resumes the run." * (command == "run"),
-            file=sys.stderr,
+            + " The same command, without --fresh, resumes the run." * (command in _RESUMABLE),
+            sys.stderr,
         )
         return 130
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for number, handler in before.items():
+            signal.signal(number, handler)
     return 0

@@ -13,8 +13,15 @@ from flcore.experiment import run
 from flcore.planning import method_flags
 from flcore.plugins import load_plugins
 
+_DESCRIPTION = "Run one experiment. The same command resumes it, and a larger -gr extends it."
+
 
 def main(argv: list[str]) -> None:
+    run(**read_settings(argv))
+
+
+def read_settings(argv: list[str], command: str = "run", description: str = _DESCRIPTION) -> dict[str, Any]:
+    """Those that the flags and the --config file give."""
     early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     early.add_argument("--config", nargs="?")
     early.add_argument("--plugin", nargs="?", action="append", default=[])
@@ -22,9 +29,9 @@ def main(argv: list[str]) -> None:
     from_file = _read_config(Path(found.config)) if found.config else {}
     # Before the flags are read, since a plugin's method may add some.
     load_plugins(list(filter(None, found.plugin)) or from_file.get("plugin", []))
-    flags = vars(_parser().read(argv))
+    flags = vars(_parser(command, description).read(argv))
     del flags["config"]
-    run(**from_file | {name: value for name, value in flags.items() if value is not None})
+    return from_file | {name: value for name, value in flags.items() if value is not None}
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -45,8 +52,8 @@ def _read_config(path: Path) -> dict[str, Any]:
     return settings
 
 
-def _parser() -> Parser:
-    parser = Parser("run", "Run one experiment. The same command resumes it, and a larger -gr extends it.")
+def _parser(command: str, description: str) -> Parser:
+    parser = Parser(command, description)
     parser.add_argument("--config", metavar="FILE.toml", help="settings by long name; flags override them")
     declared = set()
     for options in GROUPS:

@@ -7,6 +7,7 @@ import numpy as np
 
 from flcore.data.prepared import PreparedData
 from flcore.data.samples import SPLITS, Say
+from flcore.names import for_spreadsheet
 
 MOST_CLIENTS_COUNTED = 10_000
 MOST_CLIENTS_DRAWN = 200
@@ -54,9 +55,9 @@ def write_summary(data: PreparedData, folder: Path, say: Say) -> None:
     counts = label_counts(data, counted)
     client, split, label, count = counts.T
     table = {"client": client, "split": np.array(SPLITS, object)[split], "label": label, "count": count}
-    table["class"] = np.array(data.classes, object)[label]
+    table["class"] = np.array(list(map(for_spreadsheet, data.classes)), object)[label]
     if data.client_names is not None:
-        table["client_name"] = data.client_names[client]
+        table["client_name"] = np.array([for_spreadsheet(str(name)) for name in data.client_names[client]])
     with (folder / "counts.csv").open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         writer.writerow(table)

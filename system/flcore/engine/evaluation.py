@@ -7,10 +7,12 @@ import torch
 
 from flcore.api import Message
 from flcore.data.spec import Split
-from flcore.engine.federation import Federation, diverged
+from flcore.engine.divergence import diverged
+from flcore.engine.federation import Federation
 from flcore.engine.tasks import Outcome, ScoreGlobal, ScorePersonal, Sizes
 from flcore.errors import UsageError
 from flcore.ops import Weights
+from flcore.training.streams import generator
 
 Scores = dict[str, np.ndarray]
 """For each measure, one value a client."""
@@ -19,6 +21,7 @@ _SPLITS: tuple[Split, ...] = ("train", "validation", "test")
 # Groups do not depend on the worker count, because a score's last bits depend on its batch.
 _GROUPS_ON_A_CPU = 16
 _FEWEST_SAMPLES_A_GROUP = 64
+_FEWEST_TEXTS_A_GROUP = 350  # Texts of like length share a batch, and each distinct word is projected once.
 _MOST_SAMPLES_A_GROUP = 2**15
 _MOST_ELEMENTS_A_GROUP = 2**26
 
@@ -28,7 +31,10 @@ class Evaluator:
         self.federation, self.job = federation, federation.job
         cfg = self.job.cfg
         assert cfg.num_clients is not None
-        self.members = range(cfg.num_clients)
+        self.members = np.arange(cfg.num_clients)
+        """The clients that are scored."""
+        if cfg.eval_clients:  # The same ones under every seed, so that repeats compare.
+            self.members = np.sort(generator(("scored",)).choice(cfg.num_clients, cfg.eval_clients, False))
         self.held_out = range(cfg.num_clients, cfg.num_clients + cfg.num_new_clients)
         sizes = {
             split: federation.train_sizes if split == "train" else self.job.shards.sizes(split)
@@ -51,7 +57,7 @@ class Evaluator:
             for client in np.flatnonzero(
                 np.isnan(series["train_loss"]) & (self.sizes["train"][self.members] > 0)
             ):
-                raise diverged(self.federation.state.round, int(client), np.nan)
+                raise diverged(self.federation.state.round, f"client {self.members[client]}'s loss", np.nan)
         return scores
 
     def _members(self, is_final: bool, keep: Callable[[int, Weights], None]) -> dict[str, Scores]:
@@ -64,7 +70,10 @@ class Evaluator:
         scores = {"global" if method.personal else "": self._global(weights)} if weights else {}
         if method.personal:
             scores[""] = self._personal(
-                self.members, self.federation.message("broadcast"), is_final, keep if is_final else None
+                self.members.tolist(),
+                self.federation.message("broadcast"),
+                is_final,
+                keep if is_final else None,
             )
         return scores
 
@@ -83,15 +92,22 @@ class Evaluator:
                 for when, count in epochs.items()
             }
 
-    def _grouped(self) -> Iterator[range]:
+    def majority_share(self) -> float:
+        """The test accuracy of always predicting the commonest class, on up to a thousand of the clients."""
+        source, clients = self.job.shards.source, self.members[:1000].tolist()
+        labels = np.concatenate([source.labels(client, "test") for client in clients])
+        return float(np.bincount(labels, minlength=1).max() / max(len(labels), 1))
+
+    def _grouped(self) -> Iterator[list[int]]:
         totals = self._totals[self.members]
         most = min(
             _MOST_SAMPLES_A_GROUP, _MOST_ELEMENTS_A_GROUP // int(np.prod(self.job.shards.spec.shape)) + 1
         )
         if self.job.cfg.device == "cpu":
-            most = min(most, max(_FEWEST_SAMPLES_A_GROUP, totals.sum() // _GROUPS_ON_A_CPU))
-        starts = np.flatnonzero(np.diff((totals.cumsum() - totals) // most, prepend=-1)).tolist()
-        return map(range, starts, [*starts[1:], len(totals)])
+            fewest = _FEWEST_TEXTS_A_GROUP if self.job.shards.spec.kind == "text" else _FEWEST_SAMPLES_A_GROUP
+            most = min(most, max(fewest, totals.sum() // _GROUPS_ON_A_CPU))
+        starts = np.flatnonzero(np.diff((totals.cumsum() - totals) // most)) + 1
+        return (group.tolist() for group in np.split(self.members, starts))
 
     def _sizes_of(self, clients: Sequence[int]) -> Sizes:
         return {split: counts[clients] for split, counts in self.sizes.items()}
@@ -112,7 +128,7 @@ class Evaluator:
 
     def _personal(
         self,
-        clients: range,
+        clients: Sequence[int],
         shared: Message,
         is_final: bool,
         keep: Callable[[int, Weights], None] | None,

@@ -16,7 +16,10 @@ class Executor(Protocol):
     def map(self, shared: Message, tasks: Iterable[Task]) -> Iterator[Outcome]:
         """Outcomes in the order of the tasks, which are drawn only as they can be started."""
 
+    def batches_of(self, task: Task) -> int | None:
+        """How far a task has come, if that is known. It is called from another thread."""
+
     def make_room(self) -> bool:
-        """After a device ran out of memory: run fewer tasks at once from now on, if that is possible."""
+        """After memory ran out: run fewer tasks at once from now on, if that is possible."""
 
     def close(self) -> None: ...

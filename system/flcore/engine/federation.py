@@ -1,26 +1,32 @@
-"""A server and its clients: what happens within one round."""
+"""A server and its clients: what passes between them, and what a round leaves behind."""
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from fractions import Fraction
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from flcore.api import Message, Reply, Server
-from flcore.engine import selection
+from flcore.engine import divergence, selection
+from flcore.engine.asynchronous import AsynchronousRound
+from flcore.engine.clients import ClientStates
 from flcore.engine.executor import Executor
+from flcore.engine.faults import is_out_of_memory
 from flcore.engine.job import Station
 from flcore.engine.state import DeviceAllowance, RunState
-from flcore.engine.tasks import Call, Outcome, Task, read_only
-from flcore.errors import DivergedError, RunError
+from flcore.engine.synchronous import SynchronousRound
+from flcore.engine.tasks import Call, Outcome, ScoreGlobal, ScorePersonal, Task, read_only
+from flcore.errors import RunError, UsageError
 from flcore.ops import Weights
 from flcore.patches import PatchedWeights, RowPatch
+from flcore.simulation.population import Population
+from flcore.simulation.waiting import Attendance
 from flcore.training.streams import seed_everything
 from flcore.training.workspace import Workspace
 from flcore.trees import map_leaves, moved, size_in_bytes
@@ -33,6 +39,8 @@ Progress = Callable[[Iterator[Outcome], int], Iterable[Outcome]]
 
 class Federation:
     executor: Executor
+    draft: RunState
+    """While the run advances: what will be its next state."""
 
     def __init__(self, station: Station, tell: Callable[[str], None], progress: Progress) -> None:
         self.station, self.job, self.cfg = station, station.job, station.job.cfg
@@ -40,41 +48,57 @@ class Federation:
         self._workspace = Workspace(station.site)
         self.server = self.job.method.server(station.setting, self._workspace, self._ask)
         self.train_sizes = self.job.shards.sizes("train")
-        self.candidates = np.flatnonzero(self.train_sizes[: self.cfg.num_clients])
-        self.state = RunState()
-        self._losses: list[tuple[int, Tensor]] = []
-        self._changed: dict[int, dict[str, Any]] = {}
+        self.population = Population(self.cfg, self.job.shards, self.train_sizes, self.job.seed)
+        self.candidates = np.flatnonzero(self.population.sizes)
+        self.cohort_size = selection.cohort_size(self.cfg, len(self.candidates))
+        self.pool = self._pool()
+        self.state = RunState(ClientStates(len(self.population.sizes)))
+        self.attendance = Attendance()
+        """Of the last round."""
+        self.under_way: deque[Task] = deque()
+        """The tasks that the executor has been given and has not answered."""
+        self._gauges: list[divergence.Gauge] = []
         self._replies: Iterator[Reply] = iter(())
-        self._bytes_up = self._bytes_down = 0
         with self.server_turn("check"):
             self.server.check()
+        self._check_simulation()
 
-    def start(self, executor: Executor, saved: RunState | None) -> None:
+    def start(self, executor: Executor, saved: RunState | None, blank: ClientStates | None = None) -> None:
+        """Go on from `saved`, or else set up, with the clients' states kept in `blank`."""
         self.executor = executor
         self._allowance = DeviceAllowance(executor.room_for_state)
         if saved:
-            self.state = replace(saved, server=moved(saved.server, self.station.site.device))
+            server, flights = moved([saved.server, saved.flights], self.station.site.device)
+            self.state = replace(saved, server=server, flights=flights)
         else:
-            self.within_memory(self._advance, "setup", self.server.setup, 0)
+            self.state = self.state if blank is None else RunState(blank)
+            self.within_memory(self._advance, "setup", self.server.setup)
 
     def train_round(self) -> None:
-        self.within_memory(self._advance, "aggregate", self._round, 1)
+        self.within_memory(self._advance, "aggregate", self._round)
 
     def finish(self) -> None:
-        self.within_memory(self._advance, "finish", self.server.finish, 0)
+        self.within_memory(self._advance, "finish", self.server.finish)
 
     def within_memory(self, work: Callable[..., T], *arguments: Any) -> T:
         """Nothing is kept until a round or an evaluation is whole, so one that runs out can start again."""
         while True:
-            with suppress(torch.OutOfMemoryError):
+            try:
                 return work(*arguments)
-            self._changed, self._replies, self.server.cohort = {}, iter(()), ()
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                culprit = f", at {self.under_way[0]}" if self.under_way else ""
+            self.draft, self._replies, self.server.cohort = self.state, iter(()), ()
+            self.under_way.clear()
+            what = "A card" if self.cfg.device == "cuda" else "The machine"
             if not self.executor.make_room():
                 raise RunError(
-                    f"A card ran out of memory after {self.state.round} rounds, with one client at a time. "
-                    "Free the card or use --server-device cpu, and resume; or lower -lbs or the model's size."
+                    f"{what} ran out of memory after {self.state.round} rounds{culprit}, with one client "
+                    "at a time. Free some (on a card, --server-device cpu does) and resume; or lower -lbs "
+                    "or the model's size."
                 )
-            self._tell("A card ran out of memory: going on with fewer clients at once.")
+            self._tell(f"{what} ran out of memory: going on with fewer clients at once.")
 
     def message(self, hook: str, *arguments: int) -> Any:
         """Within a server's turn: what `broadcast`, `send` or `global_weights` returns."""
@@ -91,7 +115,13 @@ class Federation:
         return {name: weights[name] for name in names} if weights and weights.keys() >= names.keys() else None
 
     def run(self, shared: Message, tasks: Iterable[Task], count: int) -> Iterator[Outcome]:
-        for outcome in self._progress(self.executor.map(shared, tasks), count):
+        def noted() -> Iterator[Task]:
+            for task in tasks:
+                self.under_way.append(task)
+                yield task
+
+        for outcome in self._progress(self.executor.map(shared, noted()), count):
+            self.under_way.popleft()
             for note in outcome.notes:
                 self._tell(note)
             yield outcome
@@ -114,102 +144,133 @@ class Federation:
         while self._workspace.notes:
             self._tell(self._workspace.notes.pop(0))
 
+    # The parts of a round
+
+    def present(self, clients: list[int]) -> list[int]:
+        return list(self.population.available(np.array(clients, int), self.state.round).tolist())
+
+    def call(self, hook: str, client: int, private: Message, share: Fraction = Fraction(1)) -> Call:
+        return Call(
+            hook=hook,
+            round=self.state.round,
+            client=client,
+            cost=int(self.train_sizes[client]),
+            private=private,
+            state=self.draft.clients.get(client),
+            share_of_work=share,
+        )
+
+    def receive(
+        self, hook: str, client: int, outcome: Outcome, shared: Message, is_accepted: bool
+    ) -> Reply | None:
+        """Keep what the client's work has changed; its reply goes on to the server if it is accepted."""
+        self._gauges += outcome.gauges
+        self.draft.steps += outcome.steps
+        if outcome.state is not None and (is_accepted or not self.job.method.client.commit_on_arrival):
+            self.draft.clients.put(client, self._allowance.settle(client, outcome.state))
+        # A client that ran in this process has reseeded the generators that the server draws from.
+        self._seed_server(hook, "after", client)
+        if not is_accepted:
+            return None
+        self.draft.bytes_up += outcome.upload_bytes
+        message = _with_patches_applied(moved(outcome.reply, self.station.site.device), shared)
+        return Reply(client, int(self.train_sizes[client]), message)
+
+    def aggregate(self, replies: Iterator[Reply]) -> None:
+        """With no replies, the server stays as it is."""
+        self._replies = replies
+        if (first := next(replies, None)) is not None:
+            self.server.aggregate(itertools.chain([first], replies))
+        self._hear_out()
+        self.server.state = SimpleNamespace(**self._workspace.scratch.detached(vars(self.server.state)))
+        self._workspace.scratch.take_back()
+
+    def poll_losses(self, clients: list[int]) -> np.ndarray:
+        """Each client's training loss under the model that it would be scored with."""
+        personal, round = self.job.method.personal, self.state.round
+        shared = self.message("broadcast") if personal else {"model": self.global_weights()}
+
+        def task(client: int) -> Task:
+            cost, sizes = int(self.train_sizes[client]), {"train": self.train_sizes[[client]]}
+            common: dict[str, Any] = {"round": round, "cost": cost, "sizes": sizes}
+            if not personal:
+                return ScoreGlobal(clients=(client,), **common)
+            private, state = self.message("send", client), self.draft.clients.get(client)
+            self.draft.bytes_down += size_in_bytes(private)
+            return ScorePersonal(client=client, private=private, state=state, is_final=False, **common)
+
+        self.draft.bytes_down += size_in_bytes(shared) * len(clients)
+        losses = [each.scores["train_loss"] for each in self.run(shared, map(task, clients), len(clients))]
+        return torch.cat([loss.to(losses[0].device) for loss in losses]).cpu().numpy()
+
     def _seed_server(self, *key: int | str) -> None:
         seed_everything((self.job.seed, self.state.round, "server", *key), self.station.site.device)
 
-    def _advance(self, hook: str, work: Callable[[], None], rounds: int) -> None:
-        self._changed, self._losses = {}, []
-        self._bytes_up, self._bytes_down = self.state.bytes_up, self.state.bytes_down
+    def _advance(self, hook: str, work: Callable[[], None]) -> None:
+        self.draft, self._gauges = replace(self.state, clients=self.state.clients.branch()), []
         with self.server_turn(hook):
             try:
                 work()
                 self._hear_out()
             except Exception:
-                self._check_losses()  # If they are not finite, that is the cause to report.
+                # If something is not finite, that is the cause to report.
+                divergence.check(self._gauges, self.state.round + 1)
                 raise
-            server = self._workspace.scratch.detached(vars(self.server.state))
-        self._check_losses()
-        clients = self.state.clients | self._changed if self._changed else self.state.clients
-        self.state = RunState(self.state.round + rounds, server, clients, self._bytes_up, self._bytes_down)
+            self.draft.server = self._workspace.scratch.detached(vars(self.server.state))
+        if (
+            norm := divergence.weight_gauge([self.draft.server], self.station.setting.network.initial)
+        ) is not None:
+            self._gauges.append(("the size of the server's weights", norm))
+        divergence.check(self._gauges, self.state.round + 1)
+        self.state = self.draft
 
     def _round(self) -> None:
-        drawn = selection.select(self.cfg, self.candidates, self.job.seed, self.state.round)
-        cohort = sorted(map(int, self.server.choose(drawn)))
-        arriving = selection.arrivals(self.cfg, cohort, self.job.seed, self.state.round)
-        self.server.cohort = tuple(cohort)
-        if self.server.one_at_a_time:
-            groups = [[int(client)] for client in self.server.rng("turns").permutation(cohort)]
-        else:
-            groups = [cohort]
-        for group in groups:
-            # All are made before any reply is read, or they would depend on how far the executor runs ahead.
-            shared, private = (
-                self.message("broadcast"),
-                {client: self.message("send", client) for client in group},
-            )
-            self._replies = replies = self._exchange("train", shared, private, arriving)
-            if (first := next(replies, None)) is not None:
-                self.server.aggregate(itertools.chain([first], replies))
-            self._hear_out()
-            self.server.state = SimpleNamespace(**self._workspace.scratch.detached(vars(self.server.state)))
-            self._workspace.scratch.take_back()
+        self.attendance = Attendance()
+        kind = SynchronousRound if self.server.buffer_size is None else AsynchronousRound
+        kind(self, self.attendance).play()
         self.server.cohort = ()
+        self.draft.round += 1
 
-    def _ask(self, hook: str, message: Message) -> Iterator[Reply]:
+    def _ask(self, hook: str, message: Message, each: Mapping[int, Message] | None) -> Iterator[Reply]:
         self._hear_out()
-        everyone = self.candidates.tolist()
-        shared = self._workspace.scratch.detached(message)
-        self._replies = self._exchange(hook, shared, {client: {} for client in everyone}, set(everyone))
+        shared, private = self._workspace.scratch.detached([message, each or {}])
+        order = self.largest_first(self.candidates.tolist() if each is None else list(each))
+        self.draft.bytes_down += size_in_bytes(shared) * len(order) + size_in_bytes(private)
+        calls = (self.call(hook, client, private.get(client, {})) for client in order)
+        outcomes = zip(self.run(shared, calls, len(order)), order, strict=True)
+        replies = (self.receive(hook, client, outcome, shared, True) for outcome, client in outcomes)
+        self._replies = (reply for reply in replies if reply is not None)
         return self._replies
 
     def _hear_out(self) -> None:
         """Clients do their work whether or not the server reads their replies."""
         deque(self._replies, maxlen=0)
 
-    def _exchange(
-        self, hook: str, shared: Message, private: dict[int, Message], arriving: set[int]
-    ) -> Iterator[Reply]:
-        order = self.largest_first(list(private))
-        self._bytes_down += size_in_bytes(shared) * len(order) + size_in_bytes(private)
-        tasks = (
-            Call(
-                hook=hook,
-                round=self.state.round,
-                client=client,
-                cost=int(self.train_sizes[client]),
-                private=private[client],
-                state=self._changed.get(client, self.state.clients.get(client)),
-            )
-            for client in order
+    def _pool(self) -> np.ndarray:
+        """The clients that can be selected."""
+        if not self.cfg.time_select:
+            return self.candidates
+        pool = self.population.in_time(
+            self.candidates, size_in_bytes(self.server.shared(self.server.initial))
         )
-        for outcome, client in zip(self.run(shared, tasks, len(order)), order, strict=True):
-            self._losses += [(client, loss) for loss in outcome.losses]
-            arrived = client in arriving
-            if outcome.state is not None and (arrived or not self.job.method.client.commit_on_arrival):
-                self._changed[client] = self._allowance.settle(client, outcome.state)
-            # A client that ran in this process has reseeded the generators that the server draws from.
-            self._seed_server(hook, "after", client)
-            if arrived:
-                message = moved(outcome.reply, self.station.site.device)
-                self._bytes_up += size_in_bytes(message)
-                yield Reply(client, int(self.train_sizes[client]), _with_patches_applied(message, shared))
+        if not len(pool):
+            raise UsageError(
+                f"-ts finds no client that can meet the deadline of {self.cfg.deadline}. Raise it."
+            )
+        return pool
 
-    def _check_losses(self) -> None:
-        """The round's one wait for the device."""
-        if not self._losses:
-            return
-        device = self._losses[0][1].device
-        values = torch.stack([loss.to(device) for _, loss in self._losses]).cpu()
-        for (client, _), value, finite in zip(self._losses, values, values.isfinite().tolist(), strict=True):
-            if not finite:
-                raise diverged(self.state.round + 1, client, float(value))
-
-
-def diverged(round: int, client: int, loss: float) -> DivergedError:
-    return DivergedError(
-        f"Diverged in round {round}: client {client}'s loss is {loss}. The scores so far are saved. "
-        "Try a smaller -lr, or smaller values of the method's own step sizes and penalties."
-    )
+    def _check_simulation(self) -> None:
+        cfg, name = self.cfg, self.job.method.name
+        is_asynchronous = self.server.buffer_size is not None
+        if cfg.over_selection and (is_asynchronous or self.server.one_at_a_time):
+            raise UsageError(
+                f"{name} never waits for a cohort, so it cannot use --over-selection. Leave it out."
+            )
+        if is_asynchronous and (cfg.random_join_ratio or cfg.sampler not in ("uniform", "available")):
+            raise UsageError(
+                f"{name} keeps a fixed number of clients at work, drawn evenly from those that are free and "
+                "available. Leave --sampler and -rjr out."
+            )
 
 
 def _with_patches_applied(reply: Message, shared: Message) -> Message:

@@ -14,7 +14,7 @@ import sysconfig
 import textwrap
 from collections.abc import Iterator, Mapping
 from functools import cache, partial
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -37,6 +37,8 @@ def identity(station: Station) -> dict[str, Any]:
     settings = {name: value for name, value in job.cfg.as_dict().items() if name not in _FREE_TO_CHANGE}
     if method.scheduled:
         settings["global_rounds"] = job.cfg.global_rounds
+    if job.cfg.profiles:
+        settings["profiles"] = hashlib.sha256(Path(job.cfg.profiles).read_bytes()).hexdigest()[:16]
     shapes = [(name, tuple(tensor.shape)) for name, tensor in network.state_dict().items()]
     kinds = [type(part) for part in network.modules()]
     return {
@@ -128,11 +130,17 @@ def _of_function(function: FunctionType) -> Iterator[Any]:
 def _is_followed(thing: Any) -> bool:
     """The user's code and our methods and models, but not the engine or other libraries."""
     module = thing.__name__ if isinstance(thing, ModuleType) else thing.__module__ or ""
+    return module.startswith(_OWN_CODE) or is_users(module)
+
+
+def is_users(module: str) -> bool:
     package = module.split(".")[0]
-    if package == "flcore":
-        return module.startswith(_OWN_CODE)
     file = getattr(sys.modules.get(package), "__file__", None) or ""
-    return package not in sys.stdlib_module_names - {"__main__"} and not file.startswith(_LIBRARIES)
+    return (
+        package != "flcore"
+        and package not in sys.stdlib_module_names - {"__main__"}
+        and not file.startswith(_LIBRARIES)
+    )
 
 
 def _names(code: CodeType) -> Iterator[str]:

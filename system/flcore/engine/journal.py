@@ -19,9 +19,11 @@ from flcore.engine.state import RunState
 from flcore.errors import RunError, UsageError
 from flcore.models import Model
 from flcore.ops import Weights
+from flcore.results.board import Board
 from flcore.results.console import Console
 from flcore.results.files import RunFiles
 from flcore.results.history import History, NewerFormatError, summarised
+from flcore.simulation.waiting import Attendance
 
 _SHARE_OF_TIME = 0.03
 
@@ -43,11 +45,14 @@ class _Pace:
 
 
 class Journal:
-    def __init__(self, station: Station, files: RunFiles, console: Console) -> None:
+    checkpoints: Checkpoints
+
+    def __init__(self, station: Station, files: RunFiles, console: Console, scored: np.ndarray) -> None:
         self.station, self.cfg, self.files, self.console = station, station.job.cfg, files, console
+        self._scored = scored
         self.identity = json.loads(json.dumps(identity(station)))
         self.history = History()
-        self._checkpoints = Checkpoints(files.checkpoints)
+        self._board = Board(files.folder / "tensorboard") if self.cfg.tensorboard else None
         self._latest: tuple[RunState, float] | None = None
         self._recorded_at = time.perf_counter()
         self._result_pace, self._checkpoint_pace = _Pace(), _Pace()
@@ -62,26 +67,30 @@ class Journal:
 
     def resume(self) -> RunState | None:
         """The state to go on from. An earlier run that cannot be continued is moved aside."""
+        self.checkpoints = self._checkpoints_on_disk()
         if not self.files.exist():
             return None
         stored, reason = self._stored()
-        restored = None if reason else self._checkpoints.restore(self.console.line)
+        restored = None if reason else self.checkpoints.restore(self.console.line)
         if restored and restored[0].round > self.cfg.global_rounds:
             reason = f"it is already past round {self.cfg.global_rounds}"
         if reason or not restored:
-            self._checkpoints = Checkpoints(self.files.checkpoints)
             place = self.files.move_aside()
+            self.checkpoints = self._checkpoints_on_disk()
             self.console.line(
                 f"Not resuming the earlier run: {reason or 'it has no checkpoint'}. It is now in {place}"
             )
             return None
         state, seconds = restored
         self.files.shelve(stored.rows[-1]["round"] if stored.attributes["status"] == "finished" else None)
-        if any(stored.config[name] != getattr(self.cfg, name) for name in ("device", "threads")):
+        if any(
+            stored.config.get(name) != getattr(self.cfg, name) for name in ("device", "threads", "onednn")
+        ):
             self.console.line(
-                "-dev or --threads has changed, so rounding will differ from an unbroken run's."
+                "-dev, --threads or --onednn has changed, so rounding will differ from an unbroken run's."
             )
         self.history.rows = [row for row in stored.rows if row["round"] < state.round]
+        self.history.rounds = stored.rounds[: state.round]
         self._recorded_at = time.perf_counter() - seconds
         return state
 
@@ -99,7 +108,9 @@ class Journal:
             "hardware": f"{platform.machine()} {platform.system()}; {hardware}",
         }
         self._sizes = {split: job.shards.sizes(split) for split in ("train", "validation", "test")}
-        self.history.fixed = self._sample_counts("clients/", slice(self.cfg.num_clients))
+        self.history.fixed = self._sample_counts("clients/", self._scored)
+        if self.cfg.eval_clients:
+            self.history.fixed["clients/ids"] = self._scored
         self._write("running")
 
     def reached(self, state: RunState, must_save: bool = False) -> None:
@@ -108,12 +119,17 @@ class Journal:
         if must_save or (state.round % every == 0 if every else self._checkpoint_pace.is_due()):
             with self._checkpoint_pace.timed():
                 self._save("running")
+        self.checkpoints.sweep(state)
+
+    def record_round(self, state: RunState, attendance: Attendance) -> None:
+        clients = {name: np.array(sorted(ids), np.int32) for name, ids in vars(attendance).items()}
+        self.history.rounds.append({"virtual_time": state.virtual_time, **clients})
 
     def record(self, state: RunState, scores: dict[str, Scores]) -> None:
         now = time.perf_counter()
         row: dict[str, Any] = {"round": state.round, "round_seconds": now - self._recorded_at}
-        row |= {"bytes_up": state.bytes_up, "bytes_down": state.bytes_down, "virtual_time": 0.0}
-        sizes = {split: counts[: self.cfg.num_clients] for split, counts in self._sizes.items()}
+        row |= {name: getattr(state, name) for name in ("bytes_up", "bytes_down", "steps", "virtual_time")}
+        sizes = {split: counts[self._scored] for split, counts in self._sizes.items()}
         for series, values in scores.items():
             row |= summarised(values, sizes, prefix=series and f"{series}/")
         self.history.rows.append(row)
@@ -121,6 +137,8 @@ class Journal:
         if self._result_pace.is_due():
             with self._result_pace.timed():
                 self._write("running")
+        if self._board:
+            self._board.add(row)
 
     def retract(self) -> None:
         """Take back the last scores, to record the same round again."""
@@ -142,6 +160,8 @@ class Journal:
             self.files.save_weights(None, self._exported(weights))
 
     def close(self, status: str) -> None:
+        if self._board:
+            self._board.close()
         if status == "finished":
             self._write(status)
             return
@@ -152,10 +172,13 @@ class Journal:
                 self._save(status)
 
     def _save(self, status: str) -> None:
-        if self._latest and not self._checkpoints.holds(self._latest[0]):
+        if self._latest and not self.checkpoints.holds(self._latest[0]):
             self._write(status)  # First, because resuming takes the earlier scores from it.
-            with self.files.writing():
-                self._checkpoints.save(*self._latest)
+            self.checkpoints.save(*self._latest)
+
+    def _checkpoints_on_disk(self) -> Checkpoints:
+        assert self.cfg.num_clients is not None
+        return Checkpoints(self.files.checkpoints, self.cfg.num_clients)
 
     def _write(self, status: str) -> None:
         self.history.attributes["status"] = status
@@ -179,7 +202,7 @@ class Journal:
         differing = [name for name, value in self.identity.items() if theirs.get(name, value) != value]
         return stored, f"it differs in {', '.join(differing)}" if differing else None
 
-    def _sample_counts(self, prefix: str, clients: slice) -> dict[str, Any]:
+    def _sample_counts(self, prefix: str, clients: slice | np.ndarray) -> dict[str, Any]:
         return {f"{prefix}{split}_samples": counts[clients] for split, counts in self._sizes.items()}
 
     def _exported(self, weights: Weights) -> Weights:

@@ -4,30 +4,36 @@ import time
 
 from flcore.engine.evaluation import Evaluator
 from flcore.engine.executor import Executor
-from flcore.engine.federation import Federation
 from flcore.engine.journal import Journal
+from flcore.engine.lookout import lookout
 from flcore.engine.state import RunState
 from flcore.errors import DivergedError
 from flcore.results.console import Console
 
+_ROUNDS_TO_LEAVE_CHANCE = 30
+_NEAR_CHANCE = 0.01
+
 
 def run_rounds(
-    federation: Federation, executor: Executor, saved: RunState | None, journal: Journal, console: Console
+    evaluator: Evaluator, executor: Executor, saved: RunState | None, journal: Journal, console: Console
 ) -> None:
     """Go on from `saved`, or from the start; however that ends, the journal keeps what there is."""
     try:
-        federation.start(executor, saved)
-        _rounds(federation, journal, console)
+        with lookout(evaluator.federation, console.aside):
+            evaluator.federation.start(executor, saved, journal.checkpoints.blank())
+            _rounds(evaluator, journal, console)
     except KeyboardInterrupt:
         journal.close("interrupted")
+        console.log("Interrupted.")
         raise
     except BaseException as error:
         journal.close("diverged" if isinstance(error, DivergedError) else "failed")
+        console.log(f"{type(error).__name__}: {error}")
         raise
 
 
-def _rounds(federation: Federation, journal: Journal, console: Console) -> None:
-    cfg, evaluator = federation.cfg, Evaluator(federation)
+def _rounds(evaluator: Evaluator, journal: Journal, console: Console) -> None:
+    federation, cfg = evaluator.federation, evaluator.federation.cfg
     started = time.perf_counter()
     while federation.state.round < cfg.global_rounds:
         # A checkpoint stands between a round's training and its scores, so a resumed run starts by scoring.
@@ -38,19 +44,37 @@ def _rounds(federation: Federation, journal: Journal, console: Console) -> None:
                 console.line(f"\nValidation accuracy has not risen for {cfg.top_cnt} evaluations: stopping.")
                 journal.retract()
                 break
-            console.evaluation(journal.history.rows[-1], federation.job.method.personal)
+            _report(evaluator, journal, console)
         console.round_time(time.perf_counter() - started)
         started = time.perf_counter()
         federation.train_round()
+        journal.record_round(federation.state, federation.attendance)
+        if federation.attendance.late and not federation.attendance.accepted:
+            console.once(f"Warning: in some rounds every reply misses the deadline of {cfg.deadline} ticks.")
 
     # Saved before the final phase, which a longer run must not inherit.
     journal.reached(federation.state, must_save=True)
     federation.finish()
     journal.record(federation.state, evaluator.score(True, journal.keep_personal))
-    console.evaluation(journal.history.rows[-1], federation.job.method.personal)
+    _report(evaluator, journal, console)
     console.round_time(time.perf_counter() - started)
     with federation.server_turn("global_weights"):
         journal.keep_global(federation.global_weights())
+        for name, text in federation.server.exports().items():
+            journal.files.save_export(name, text)
     if cfg.num_new_clients:
         journal.record_held_out(evaluator.score_held_out())
     journal.close("finished")
+
+
+def _report(evaluator: Evaluator, journal: Journal, console: Console) -> None:
+    rows = journal.history.rows
+    console.evaluation(rows[-1], evaluator.job.method.personal)
+    if len(rows) < 2 or not rows[-2]["round"] < _ROUNDS_TO_LEAVE_CHANCE <= rows[-1]["round"]:
+        return
+    if rows[-1]["rs_test_acc"] <= (chance := evaluator.majority_share()) + _NEAR_CHANCE:
+        console.line(
+            f"Warning: after {rows[-1]['round']} rounds accuracy is no better than always guessing the "
+            f"commonest class ({chance:.1%}). Likely causes: -lr is far too small or too large, the inputs "
+            "are not scaled, the labels do not follow from them, or few replies are accepted."
+        )

@@ -20,6 +20,16 @@ def accuracies(logits: Tensor, labels: Tensor, sizes: np.ndarray) -> Tensor:
     return _means(logits.argmax(dim=1) == labels, sizes)
 
 
+def balanced_accuracies(logits: Tensor, labels: Tensor, sizes: np.ndarray) -> Tensor:
+    """The mean recall over the classes that each client has."""
+    cells = upload(np.repeat(np.arange(len(sizes)) * logits.shape[1], sizes), logits.device) + labels
+    ordered = cells.sort().values
+    shares = (
+        1 / (torch.searchsorted(ordered, cells, right=True) - torch.searchsorted(ordered, cells)).double()
+    )
+    return _means(shares * (logits.argmax(dim=1) == labels), sizes) / _means(shares, sizes)
+
+
 def micro_aucs(logits: Tensor, labels: Tensor, sizes: np.ndarray) -> Tensor:
     """ROC AUC over each client's (sample, class) probabilities, from the ranks of the true classes."""
     classes = logits.shape[1]

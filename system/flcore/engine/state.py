@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from flcore.engine.clients import ClientStates
 from flcore.trees import moved, tensors
 
 
@@ -12,12 +13,15 @@ from flcore.trees import moved, tensors
 class RunState:
     """Replaced whole at the end of a round, so that it is never seen half updated."""
 
+    clients: ClientStates
     round: int = 0
     server: dict[str, Any] = field(default_factory=dict)
-    clients: dict[int, dict[str, Any]] = field(default_factory=dict)
-    """Only of the clients that have taken part and have any."""
+    flights: list[dict[str, Any]] = field(default_factory=list)
+    """The clients that an asynchronous server has at work."""
     bytes_up: int = 0
     bytes_down: int = 0
+    steps: int = 0
+    virtual_time: float = 0.0
 
 
 class DeviceAllowance:

@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from fractions import Fraction
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,13 +15,15 @@ from torch import Tensor, nn
 from flcore.api import Client, Message
 from flcore.data.spec import Split
 from flcore.engine import metrics
+from flcore.engine.divergence import Gauge, weight_gauge
+from flcore.engine.faults import device_error, is_out_of_memory
 from flcore.engine.job import Station
 from flcore.errors import RunError, UsageError
 from flcore.ops import Weights
 from flcore.patches import RowPatch
 from flcore.training.streams import seed_everything
 from flcore.training.workspace import Workspace
-from flcore.trees import Tree, leaves, moved, tensors
+from flcore.trees import Tree, leaves, moved, size_in_bytes, tensors
 
 Sizes = Mapping[Split, np.ndarray]
 """The sample counts of a task's clients, in each split to score."""
@@ -32,7 +35,9 @@ _SMALLEST_PATCHED_TABLE = 2**18
 class Outcome:
     reply: Message = field(default_factory=dict)
     state: dict[str, Any] | None = None
-    losses: list[Tensor] = field(default_factory=list)
+    upload_bytes: int = 0
+    steps: int = 0
+    gauges: list[Gauge] = field(default_factory=list)
     scores: dict[str, Tensor] = field(default_factory=dict)
     weights: Weights | None = None
     notes: list[str] = field(default_factory=list)
@@ -57,14 +62,23 @@ class Task:
     cost: int
     """Roughly its number of samples."""
 
+    @property
+    def subject(self) -> str:
+        """Its name at the start of a sentence."""
+        return str(self)[:1].upper() + str(self)[1:]
+
     def run(self, station: Station, workspace: Workspace, shared: Message) -> Outcome:
+        workspace.share_of_work, workspace.steps = Fraction(1), 0
         try:
             with torch.enable_grad():
                 outcome = self.work(station, workspace, shared)
-        except (UsageError, RunError, torch.OutOfMemoryError):
-            raise
         except Exception as error:
-            raise RunError(f"{self} failed:\n{traceback.format_exc().rstrip()}") from error
+            if isinstance(error, UsageError | RunError) or is_out_of_memory(error):
+                raise
+            explained = device_error(error, self.subject)
+            raise explained or RunError(
+                f"{self.subject} failed:\n{traceback.format_exc().rstrip()}"
+            ) from error
         finally:
             workspace.scratch.take_back()
         outcome.notes, workspace.notes[:] = workspace.notes[:], []
@@ -79,9 +93,6 @@ class ClientTask(Task):
     client: int
     private: Message
     state: dict[str, Any] | None
-
-    def __str__(self) -> str:
-        return f"Client {self.client}, after {self.round} rounds,"
 
     @contextmanager
     def woken(
@@ -110,9 +121,19 @@ class Call(ClientTask):
     """Run `train`, or a hook that the server asks for."""
 
     hook: str
+    share_of_work: Fraction = Fraction(1)
+
+    def __str__(self) -> str:
+        when = (
+            f"in round {self.round + 1}"
+            if self.hook == "train"
+            else f"({self.hook}) after round {self.round}"
+        )
+        return f"client {self.client} {when}"
 
     def work(self, station: Station, workspace: Workspace, shared: Message) -> Outcome:
         with self.woken(station, workspace, shared, self.hook) as (client, message):
+            workspace.share_of_work, workspace.steps = self.share_of_work, 0
             was_stateless = not leaves(vars(client.state))
             reply = getattr(client, self.hook)(message)
         if not isinstance(reply, Mapping):
@@ -123,7 +144,10 @@ class Call(ClientTask):
             reply = {key: _patched(value, shared.get(key), station) for key, value in reply.items()}
         reply, state = workspace.scratch.detached([reply, vars(client.state)])
         is_stateless = was_stateless and not leaves(state)
-        return Outcome(reply, None if is_stateless else state, client.losses)
+        gauges = [(f"client {self.client}'s loss", loss) for loss in client.losses]
+        if (norm := weight_gauge([reply, state], station.setting.network.initial)) is not None:
+            gauges.append((f"the size of client {self.client}'s weights", norm))
+        return Outcome(reply, None if is_stateless else state, size_in_bytes(reply), workspace.steps, gauges)
 
 
 def _patched(sent: Any, received: Any, station: Station) -> Any:
@@ -148,7 +172,7 @@ class ScoreGlobal(Task):
     sizes: Sizes
 
     def __str__(self) -> str:
-        return f"Scoring the global model after {self.round} rounds"
+        return f"the scoring of the global model after round {self.round}"
 
     def work(self, station: Station, workspace: Workspace, shared: Message) -> Outcome:
         seed_everything((station.job.seed, self.round, "score"), station.site.device)
@@ -163,6 +187,9 @@ class ScorePersonal(ClientTask):
     keep_weights: bool = False
     adapt_for: int | None = None
     """Epochs, for a held-out client."""
+
+    def __str__(self) -> str:
+        return f"the scoring of client {self.client} after round {self.round}"
 
     def work(self, station: Station, workspace: Workspace, shared: Message) -> Outcome:
         with self.woken(station, workspace, shared, "predictor") as (client, message):
@@ -182,7 +209,12 @@ class ScorePersonal(ClientTask):
 _MEASURES = {
     "train": {"train_loss": metrics.losses},
     "validation": {"val_acc": metrics.accuracies, "val_loss": metrics.losses},
-    "test": {"test_acc": metrics.accuracies, "test_auc": metrics.micro_aucs, "test_loss": metrics.losses},
+    "test": {
+        "test_acc": metrics.accuracies,
+        "test_balanced_acc": metrics.balanced_accuracies,
+        "test_auc": metrics.micro_aucs,
+        "test_loss": metrics.losses,
+    },
 }
 
 

@@ -137,6 +137,9 @@ class LaneExecutor:
         while queued:
             yield queued.popleft().arrived()
 
+    def batches_of(self, task: Task) -> int | None:
+        return None
+
     def make_room(self) -> bool:
         can_shrink = any(host.most_lanes > 1 for host in self._hosts)
         for host in self._hosts:

@@ -2,31 +2,47 @@
 
 import atexit
 import contextlib
+import math
+import os
 import queue
+import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
 from typing import Any
 
-import cloudpickle
+import psutil
 from torch import Tensor
 
 from flcore.api import Message
 from flcore.engine.job import Job
 from flcore.engine.tasks import Outcome, Task
-from flcore.errors import RunError, UsageError
+from flcore.errors import DeviceError, RunError
 from flcore.executors import wire
-from flcore.executors.processes import Connection, start_workers
-from flcore.executors.worker import Held
+from flcore.executors.processes import NURSERY, search_path, start_cpu_worker
+from flcore.executors.session import Held
+from flcore.executors.supervision import BUSY_PATIENCE, Watch
+from flcore.executors.worker import Pulse
+from flcore.machine import kills_for_memory
 from flcore.trees import map_tensors, tensors
 
-_TRIES = 3
+TRIES = 3
 _TASKS_AHEAD = 4  # For each worker; it bounds the replies that wait in memory for their turn.
+_LOOKS_A_PATIENCE = 20
+_LONGER_NEXT_TIME = 4
+_OUT_OF_MEMORY = "ran out of memory", "Free some memory, or lower -lbs or the model's size."
+_DIED = "died", "The system's log may say why, and --executor serial shows a crash as it happens."
 
 
 class _Worker:
-    def __init__(self, connection: Connection) -> None:
-        self.connection = connection
+    def __init__(self) -> None:
+        self.connection = start_cpu_worker()
+        self.process: psutil.Process | None = None
+        """Known from its first pulse."""
+        self.attempt: tuple[Task, Watch] | None = None
+        self.batches = 0
+        self._owes_answer = False
         self._forget()
 
     def _forget(self) -> None:
@@ -36,8 +52,7 @@ class _Worker:
 
     def run(self, job: bytes, shared: Message, task: Task) -> Outcome:
         if not self._has_job:
-            self._ask("begin", job)
-            self._has_job = True
+            self._begin(job)
         if shared is not self._shared:
             wanted = {id(tensor): tensor for tensor in tensors(shared)}
             kept = wanted.keys() & self._held.keys()
@@ -49,50 +64,75 @@ class _Worker:
         return outcome
 
     def end_run(self) -> None:
+        """It does not wait for the answer, which a worker that has been stopped would never give."""
         if self._has_job:
             self._forget()
-            self._ask("end")
+            self._owes_answer = True
+            wire.send(self.connection.requests, ("end",))
+
+    def is_stuck(self, watch: Watch, seconds: float) -> bool:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return watch.look(
+                self.process or psutil.Process(self.connection.origin.pid), self.batches, seconds
+            )
+        return False
+
+    def kill(self) -> None:
+        """One that has not been heard from is still inside the interpreter that it comes from."""
+        with contextlib.suppress(psutil.Error):
+            (self.process or self.connection.origin).kill()
+
+    def _begin(self, job: bytes) -> None:
+        if self.process is None:
+            self.process = psutil.Process(wire.receive(self.connection.replies).pid)
+        if self._owes_answer:
+            self._owes_answer = False
+            self._answer()
+        self._ask("settle", str(Path.cwd()), search_path(), os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+        self._ask("begin", job)
+        self._has_job = True
 
     def _ask(self, *request: Any) -> Any:
+        self.batches = 0
         wire.send(self.connection.requests, request)
-        answer = wire.receive(self.connection.replies)
+        return self._answer()
+
+    def _answer(self) -> Any:
+        while isinstance(answer := wire.receive(self.connection.replies), Pulse):
+            self.batches = answer.batches
         if isinstance(answer, Exception):
             raise answer
         return answer
 
 
 _spare: list[_Worker] = []
-"""Workers kept for the next run in this process, which then need not wait for PyTorch to load."""
+"""Workers kept for the next run in this process, whose libraries have already set themselves up."""
 
 
 @atexit.register
 def stop_spare_workers() -> None:
     while _spare:
-        connection = _spare.pop().connection
-        connection.kill_family()
-        connection.hang_up()
+        _spare.pop().connection.hang_up()
+    NURSERY.stop()
 
 
 class PoolExecutor:
     room_for_state = 0
 
-    def __init__(self, job: Job, count: int) -> None:
-        try:
-            self._job = cloudpickle.dumps(job)
-        except Exception as error:
-            raise UsageError(
-                f"The model, method or data cannot be sent to a worker ({error}). Use --executor serial."
-            ) from error
+    def __init__(self, job: Job, count: int, tell: Callable[[str], None]) -> None:
+        self._job, self._tell, self._patience = wire.pickled(job), tell, job.cfg.stall_seconds
+        self._busy_patience = BUSY_PATIENCE * self._patience
         # A worker that has imported the user's modules would not see later edits to them.
         self._is_reusable = job.is_built_in
-        self._workers = [_spare.pop() for _ in range(min(count, len(_spare)))] if self._is_reusable else []
-        self._workers += map(_Worker, start_workers(count - len(self._workers)))
-        self._free: queue.SimpleQueue[int] = queue.SimpleQueue()
-        for slot in range(count):
-            self._free.put(slot)
+        self._workers = [_spare.pop() if self._is_reusable and _spare else _Worker() for _ in range(count)]
+        self._free: queue.SimpleQueue[_Worker | None] = queue.SimpleQueue()
+        for worker in self._workers:
+            self._free.put(worker)
+        self._roster = threading.Lock()
         self._threads = ThreadPoolExecutor(count)
         self._unfinished: set[Future[Outcome]] = set()
         self._is_closed = False
+        self._kills_for_memory = kills_for_memory()
         self.description = (
             f"{count} CPU worker{'s' * (count > 1)} of {job.cfg.threads} thread{'s' * (job.cfg.threads > 1)}"
         )
@@ -102,49 +142,93 @@ class PoolExecutor:
         for task in tasks:
             waiting.append(self._threads.submit(self._run, shared, task))
             self._unfinished.add(waiting[-1])
-            if len(waiting) >= _TASKS_AHEAD * len(self._workers):
+            while len(waiting) >= _TASKS_AHEAD * len(self._workers):
                 yield self._result(waiting.popleft())
         while waiting:
             yield self._result(waiting.popleft())
+
+    def batches_of(self, task: Task) -> int | None:
+        attempts = [(worker.attempt, worker.batches) for worker in self._workers]
+        return next((batches for attempt, batches in attempts if attempt and attempt[0] is task), None)
 
     def make_room(self) -> bool:
         return False
 
     def close(self) -> None:
-        self._is_closed = True
-        if self._is_reusable and not self._unfinished:
-            self._threads.shutdown()
+        with self._roster:
+            self._is_closed = True
+        if self._unfinished:
+            self._free.put(None)
             for worker in self._workers:
-                with contextlib.suppress(EOFError, OSError):
-                    worker.end_run()
-                    _spare.append(worker)
-            return
-        for worker in self._workers:
-            worker.connection.kill_family()
+                worker.kill()
         self._threads.shutdown(cancel_futures=True)
         for worker in self._workers:
+            with contextlib.suppress(OSError):
+                if self._is_reusable and not self._unfinished:
+                    worker.end_run()
+                    _spare.append(worker)
+                    continue
             worker.connection.hang_up()
 
     def _result(self, future: Future[Outcome]) -> Outcome:
+        gap = min(self._patience / _LOOKS_A_PATIENCE, 1)
+        while not future.done() and not wait([future], gap).done:
+            for worker in self._workers:
+                if (attempt := worker.attempt) and worker.is_stuck(attempt[1], gap):
+                    worker.kill()
         outcome = future.result()
         self._unfinished.remove(future)
         return outcome
 
     def _run(self, shared: Message, task: Task) -> Outcome:
-        slot = self._free.get()
-        try:
-            for _ in range(_TRIES):
-                worker = self._workers[slot]
-                try:
-                    return worker.run(self._job, shared, task)
-                except (EOFError, OSError):
-                    worker.connection.hang_up()
-                    if self._is_closed:
-                        break
-                    self._workers[slot] = _Worker(*start_workers(1))
+        failures = 0
+        while worker := self._free.get():
+            # Work that is only slow must get done in the end, so the last try may take as long as it does.
+            watch = Watch(self._patience, self._busy_patience if failures < TRIES - 1 else math.inf)
+            worker.attempt = task, watch
+            try:
+                outcome = worker.run(self._job, shared, task)
+            except (EOFError, OSError, psutil.Error, MemoryError, DeviceError) as error:
+                failures += self._recover(worker, task, watch, error, is_last=failures == TRIES - 1)
+                continue
+            except BaseException:
+                self._free.put(worker)
+                raise
+            finally:
+                worker.attempt = None
+            self._free.put(worker)
+            return outcome
+        self._free.put(None)
+        raise RunError("The pool was closed.")
+
+    def _recover(self, worker: _Worker, task: Task, watch: Watch, error: Exception, is_last: bool) -> bool:
+        """Replace or retire a worker that has failed; whether that counts as one of the task's tries."""
+        if worker.process:
+            worker.kill()
+        worker.connection.hang_up()
+        cause, remedy = self._diagnosis(watch, error)
+        with self._roster:
+            if self._is_closed:
+                return False
+            others = [each for each in self._workers if each is not worker]
+            is_retired = (cause, remedy) == _OUT_OF_MEMORY and bool(others)
+            self._workers = others if is_retired else [*others, _Worker()]
+            if not is_retired:
+                self._free.put(self._workers[-1])
+        if is_last and not is_retired:
             raise RunError(
-                f"{task} ended its worker {_TRIES} times. "
-                "If memory ran out, lower --workers. The run can be resumed."
+                f"{task.subject} failed {TRIES} times: its worker {cause}. {remedy} "
+                "The same command resumes the run."
             )
-        finally:
-            self._free.put(slot)
+        going_on = f"Going on with {len(others)} at once" if is_retired else "Starting another"
+        self._tell(f"The worker on {task} {cause}. {going_on}; nothing is lost.")
+        return not is_retired
+
+    def _diagnosis(self, watch: Watch, error: Exception) -> tuple[str, str]:
+        if watch.verdict:
+            self._busy_patience *= _LONGER_NEXT_TIME if watch.was_busy else 1
+            return watch.verdict, "If the method waits for something that long, raise --stall-seconds."
+        if isinstance(error, DeviceError):
+            return f"met a device fault ({error.cause})", error.remedy
+        before, self._kills_for_memory = self._kills_for_memory, kills_for_memory()
+        return _OUT_OF_MEMORY if isinstance(error, MemoryError) or self._kills_for_memory > before else _DIED

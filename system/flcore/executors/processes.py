@@ -1,71 +1,103 @@
-"""Starting and ending a pool's worker processes.
+"""Starting and ending worker processes. It imports no PyTorch, so that they can load theirs meanwhile.
 
 They come from a fresh interpreter: unlike multiprocessing, that neither forks a process with threads nor
-imports the user's script again. On Linux one interpreter loads PyTorch and forks the others before it does
-any work, so that they share the time and the memory that loading takes.
+imports the user's script again. On Linux one interpreter, the nursery, loads PyTorch and then only forks, so
+that workers start at once and share its memory. When this process ends, however it does, the nursery's
+socket closes and it kills them all.
 """
 
+import atexit
 import contextlib
 import io
 import os
 import signal
+import socket
 import subprocess
 import sys
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-# Standard output becomes the first reply pipe before anything can print there.
-_START = "import os; out = os.dup(1); os.dup2(2, 1); from flcore.executors.worker import main; main(out)"
+# Standard output becomes the reply pipe before anything can print there.
+_ALONE = "import os; out = os.dup(1); os.dup2(2, 1); from flcore.executors.worker import alone; alone(out)"
+_NURSERY = "from flcore.executors.worker import nursery; nursery()"
 _PIPE_BYTES = 2**20
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # Fewer page faults, where Linux offers them.
+_NO_CARDS = {"CUDA_VISIBLE_DEVICES": ""}
 
 
 @dataclass
 class Connection:
     requests: IO[bytes]
     replies: io.BufferedReader
-    family: "subprocess.Popen[bytes]"
-    """The interpreter that this worker is, or was forked from."""
+    origin: "subprocess.Popen[bytes]"
+    """The interpreter that this worker is, or is forked from."""
 
     def hang_up(self) -> None:
         for pipe in (self.requests, self.replies):
             with contextlib.suppress(OSError):
                 pipe.close()
 
-    def kill_family(self) -> None:
-        if self.family.returncode is None:  # Until it has been waited for, its id is no other process's.
-            if sys.platform == "linux":
-                os.killpg(self.family.pid, signal.SIGKILL)
-            else:
-                self.family.kill()
-            self.family.wait()
+
+def search_path() -> list[str]:
+    return [str(Path(__file__).parents[2]), *map(os.path.abspath, sys.path)]
 
 
-def start_workers(count: int) -> list[Connection]:
-    if count != 1 and sys.platform != "linux":
-        return [start_workers(1)[0] for _ in range(count)]
-    if count == 0:
-        return []
-    pipes = [(os.pipe(), os.pipe()) for _ in range(count - 1)]
-    theirs = [end for requests, replies in pipes for end in (requests[0], replies[1])]
-    search_path = os.pathsep.join(map(str, [Path(__file__).parents[2], *map(os.path.abspath, sys.path)]))
-    family: Any = subprocess.Popen(
-        [sys.executable, "-P", "-c", _START, *map(str, theirs)],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        pass_fds=theirs,
-        env=_HUGE_PAGES | dict(os.environ) | {"PYTHONPATH": search_path, "CUDA_VISIBLE_DEVICES": ""},
+def _interpreter(code: str, environment: dict[str, str], **streams: Any) -> Any:
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", code],
+        env=_HUGE_PAGES | dict(os.environ) | {"PYTHONPATH": os.pathsep.join(search_path())} | environment,
         start_new_session=True,  # Ctrl-C is for the run, which then stops its workers.
+        **streams,
     )
-    for end in theirs:
-        os.close(end)
-    ours = [(os.fdopen(requests[1], "wb"), os.fdopen(replies[0], "rb")) for requests, replies in pipes]
-    ours.append((family.stdin, family.stdout))
-    if sys.platform == "linux":
+
+
+class _Nursery:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def start(self) -> None:
+        with self._lock:
+            if sys.platform == "linux" and (self._process is None or self._process.poll() is not None):
+                self._socket, theirs = socket.socketpair()
+                with theirs:
+                    self._process = _interpreter(_NURSERY, _NO_CARDS, stdin=theirs, stdout=2)
+
+    def fork(self) -> Connection:
         import fcntl
 
-        for pipe in (pipe for pair in ours for pipe in pair):
+        (hears, asks), (listens, answers) = os.pipe(), os.pipe()
+        for end in (asks, listens):
             with contextlib.suppress(PermissionError):  # The user's quota of pipe memory is used up.
-                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
-    return [Connection(requests, replies, family) for requests, replies in ours]
+                fcntl.fcntl(end, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+        with self._lock:
+            self.start()
+            with contextlib.suppress(OSError):  # It has just died, and the worker will seem to have too.
+                socket.send_fds(self._socket, [b"."], [hears, answers])
+            assert self._process is not None
+            connection = Connection(os.fdopen(asks, "wb"), os.fdopen(listens, "rb"), self._process)
+        os.close(hears)
+        os.close(answers)
+        return connection
+
+    def stop(self) -> None:
+        with self._lock:
+            if self._process and self._process.returncode is None:  # Until then, its id is no other's.
+                os.killpg(self._process.pid, signal.SIGKILL)
+                self._process.wait()
+                self._socket.close()
+
+
+NURSERY = _Nursery()
+atexit.register(NURSERY.stop)
+
+
+def start_cpu_worker() -> Connection:
+    return NURSERY.fork() if sys.platform == "linux" else start_interpreter(_NO_CARDS)
+
+
+def start_interpreter(environment: dict[str, str]) -> Connection:
+    process = _interpreter(_ALONE, environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    return Connection(process.stdin, process.stdout, process)

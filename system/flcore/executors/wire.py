@@ -1,14 +1,22 @@
-"""Objects over the pipes between a run and its own workers. No shared memory is used, so none can run out."""
+"""Objects between a run and its own workers. Pipes use no shared memory, so none can run out."""
 
 import io
 import pickle
 import struct
 from typing import IO, Any
 
+import cloudpickle
+import numpy as np
 import torch
 from torch import Tensor
 
+from flcore.errors import UsageError
+from flcore.trees import bytes_of
+
 _LENGTH = struct.Struct("<Q")
+
+Parcel = tuple[bytes, list[np.ndarray]]
+"""A small pickle, and the memory of each tensor in it."""
 
 
 class _Pickler(pickle.Pickler):
@@ -35,29 +43,51 @@ class _Unpickler(pickle.Unpickler):
         return self.tensors[key]
 
 
-def send(pipe: IO[bytes], thing: Any) -> None:
-    """A small pickle, then each tensor's bytes straight from its memory."""
+def pickled(job: Any) -> bytes:
+    """With any code of the user's that a worker could not import."""
+    try:
+        return bytes(cloudpickle.dumps(job))
+    except Exception as error:
+        raise UsageError(
+            f"The model, method or data cannot be sent to a worker ({error}). Use --executor serial."
+        ) from error
+
+
+def pack(thing: Any) -> Parcel:
     header = io.BytesIO()
     pickler = _Pickler(header)
     pickler.dump(thing)
-    pipe.write(_LENGTH.pack(header.tell()) + header.getvalue())
-    for tensor in pickler.tensors.values():
-        pipe.write(_bytes_of(tensor.detach().contiguous()))
+    return header.getvalue(), [bytes_of(t.detach().cpu().contiguous()) for t in pickler.tensors.values()]
+
+
+def unpack(parcel: Parcel) -> Any:
+    thing, blanks = _outline(parcel[0])
+    for blank, content in zip(blanks, parcel[1], strict=True):
+        blank[:] = content
+    return thing
+
+
+def send(pipe: IO[bytes], thing: Any) -> None:
+    header, contents = pack(thing)
+    pipe.write(_LENGTH.pack(len(header)) + header)
+    for content in contents:
+        pipe.write(content.data)
     pipe.flush()
 
 
 def receive(pipe: io.BufferedReader) -> Any:
     """Raises EOFError if the other side has gone."""
     (length,) = _LENGTH.unpack(_filled(pipe, bytearray(_LENGTH.size)))
-    unpickler = _Unpickler(io.BytesIO(_filled(pipe, bytearray(length))))
-    thing = unpickler.load()
-    for tensor in unpickler.tensors.values():
-        _filled(pipe, _bytes_of(tensor))
+    thing, blanks = _outline(_filled(pipe, bytearray(length)))
+    for blank in blanks:
+        _filled(pipe, blank.data)
     return thing
 
 
-def _bytes_of(tensor: Tensor) -> Any:
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
+def _outline(header: bytes) -> tuple[Any, list[np.ndarray]]:
+    """The object, and the memory of its tensors, which is still to be filled."""
+    unpickler = _Unpickler(io.BytesIO(header))
+    return unpickler.load(), list(map(bytes_of, unpickler.tensors.values()))
 
 
 def _filled(pipe: io.BufferedReader, buffer: Any) -> Any:

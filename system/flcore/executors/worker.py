@@ -1,69 +1,87 @@
-"""A pool's worker process. It keeps no client's state, so it can be replaced at any time."""
+"""The main programs of a worker process, and of the nursery that forks them."""
 
 import gc
 import os
 import pickle
 import queue
+import signal
+import socket
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from flcore.engine.job import Station
-from flcore.engine.tasks import Outcome, Task
+from flcore.engine.faults import is_out_of_memory
 from flcore.errors import RunError, UsageError
 from flcore.executors import wire
-from flcore.executors.host import cpu_settings
-from flcore.training.workspace import Workspace
-from flcore.trees import Tree, map_leaves
+from flcore.executors.session import Session
+from flcore.training import pulse
+
+_PULSE_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
-class Held:
-    """Stands for a tensor that the worker has been sent."""
+class Pulse:
+    """Sent between answers: first of all, and then whenever batches have been done."""
 
-    key: int
+    pid: int
+    batches: int
+    """Since the request came."""
 
 
-class Session:
-    """What a worker holds during one run. A request names one of these methods and gives its arguments."""
+class _Servant(Session):
+    """A request names one of these methods and gives its arguments."""
 
-    def __init__(self) -> None:
-        self._settings = ExitStack()
-        self._place: tuple[Station, Workspace] | None = None
-        self._held: dict[int, Tensor] = {}
-        self._shared: Tree = {}
+    def __init__(self, reply_descriptor: int) -> None:
+        super().__init__()
+        self._replies, self._turn = os.fdopen(reply_descriptor, "wb"), threading.Lock()
 
-    def begin(self, pickled_job: bytes) -> None:
-        self.end()
-        job = pickle.loads(pickled_job)
-        self._settings.enter_context(cpu_settings(job.cfg.threads))
-        station = job.open(torch.device("cpu"))
-        self._place = station, Workspace(station.site)
+    def settle(self, folder: str, search_path: list[str], environment: dict[str, str]) -> None:
+        """Catch up with the run's process, which may have changed these since the nursery started."""
+        os.chdir(folder)
+        sys.path[:] = search_path
+        os.environ.update(environment)
 
-    def keep(self, keys: list[int]) -> None:
-        """Drop the other tensors of the last message, before those of the next one arrive."""
-        self._held, self._shared = {key: self._held[key] for key in keys}, {}
+    def call(self, pickled_function: bytes) -> None:
+        """The function is given a way to print a line through the run's process."""
+        pickle.loads(pickled_function)(self._send)
 
-    def share(self, outline: Tree, news: dict[int, Tensor]) -> None:
-        self._held |= news
-        self._shared = map_leaves(
-            lambda leaf: self._held[leaf.key] if isinstance(leaf, Held) else leaf, outline
-        )
+    def serve(self, request_descriptor: int) -> None:
+        self._send(Pulse(os.getpid(), 0))
+        threading.Thread(target=self._beat, daemon=True).start()
+        for name, *arguments in _requests(request_descriptor):
+            answer = self._answer(name, arguments)
+            sys.stdout.flush()
+            pulse.batches = 0
+            self._send(answer)
+            del answer, arguments
 
-    def run(self, task: Task) -> Outcome:
-        assert self._place is not None
-        return task.run(*self._place, self._shared)
+    def _answer(self, name: str, arguments: list[Any]) -> Any:
+        try:
+            return getattr(self, name)(*arguments)
+        except (UsageError, RunError, KeyboardInterrupt) as error:
+            return error
+        except Exception as error:
+            if is_out_of_memory(error):
+                return MemoryError()
+            return RunError(f"A worker failed; try --executor serial.\n{traceback.format_exc().rstrip()}")
 
-    def end(self) -> None:
-        self._settings.close()
-        self._place, self._held, self._shared = None, {}, {}
+    def _beat(self) -> None:
+        told = 0
+        while True:
+            time.sleep(_PULSE_SECONDS)
+            if told != (told := pulse.batches) and told:
+                self._send(Pulse(os.getpid(), told))
+
+    def _send(self, thing: Any) -> None:
+        with self._turn:
+            try:
+                wire.send(self._replies, thing)
+            except BrokenPipeError:
+                os._exit(0)
 
 
 def _requests(descriptor: int) -> Iterator[tuple[Any, ...]]:
@@ -86,29 +104,29 @@ def _requests(descriptor: int) -> Iterator[tuple[Any, ...]]:
         yield inbox.get()
 
 
-def main(first_reply_descriptor: int) -> None:
-    """Fork a worker for each pair of descriptors in the arguments, and serve standard input here."""
-    ends = [os.dup(0), first_reply_descriptor, *map(int, sys.argv[1:])]
+def _standard_input() -> int:
+    """Taken away from the user's code, which might read it."""
+    descriptor = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    return descriptor
+
+
+def alone(reply_descriptor: int) -> None:
+    _Servant(reply_descriptor).serve(_standard_input())
+
+
+def nursery() -> None:
+    """Fork a worker for each pair of pipes that comes over the socket."""
+    orders = socket.socket(fileno=_standard_input())
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     gc.freeze()  # The collector would write to every object, and so unshare its page.
-    own = next((place for place in range(2, len(ends), 2) if os.fork() == 0), 0)
-    for end in ends[:own] + ends[own + 2 :]:
-        os.close(end)
-    _serve(*ends[own : own + 2])
-
-
-def _serve(request_descriptor: int, reply_descriptor: int) -> None:
-    replies = os.fdopen(reply_descriptor, "wb")
-    session = Session()
-    for name, *arguments in _requests(request_descriptor):
-        try:
-            answer = getattr(session, name)(*arguments)
-        except (UsageError, RunError) as error:
-            answer = error
-        except Exception:
-            answer = RunError(
-                f"A worker could not start; try --executor serial.\n{traceback.format_exc().rstrip()}"
-            )
-        sys.stdout.flush()
-        wire.send(replies, answer)
-        del answer
+    while ends := socket.recv_fds(orders, 1, 2)[1]:
+        if os.fork() == 0:
+            orders.close()
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            for end in ends:
+                os.set_inheritable(end, False)
+            _Servant(ends[1]).serve(ends[0])
+        for end in ends:
+            os.close(end)
+    os.killpg(0, signal.SIGKILL)

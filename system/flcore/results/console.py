@@ -2,7 +2,8 @@
 
 import contextlib
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO, TypeVar
 
@@ -23,17 +24,26 @@ _METRICS = {
 
 
 class Console:
-    def __init__(self, quiet: bool = False) -> None:
-        self._quiet = quiet
+    def __init__(self, quiet: bool = False, relay: Callable[[str], None] = say) -> None:
+        self.quiet, self._relay = quiet, relay
         self._log: TextIO | None = None
         self._told: set[str] = set()
 
     def line(self, text: str = "") -> None:
+        self.log(text)
+        if not self.quiet:
+            self._relay(text)
+
+    def aside(self, text: str) -> None:
+        """What the machines are doing. On standard error, out of the way of scripts that read scores."""
+        self.log(f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] {text}")
+        if not self.quiet:
+            say(text, sys.stderr)
+
+    def log(self, text: str) -> None:
         if self._log:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, ValueError):
                 print(text, file=self._log, flush=True)
-        if not self._quiet:
-            say(text)
 
     def once(self, text: str) -> None:
         if text not in self._told:
@@ -52,7 +62,7 @@ class Console:
                 log.close()
 
     def progress(self, items: Iterator[T], count: int) -> Iterable[T]:
-        if self._quiet or not sys.stderr.isatty():
+        if self.quiet or not sys.stderr.isatty():
             return items
         from tqdm import tqdm
 
@@ -68,6 +78,7 @@ class Console:
         for label, key in (
             ("Validation accuracy", "rs_val_acc"),
             ("Global model's accuracy", "global/rs_test_acc"),
+            ("Privacy spent (epsilon)", "epsilon"),
         ):
             if key in row:
                 self.line(f"{label}: {row[key]:.4f}")

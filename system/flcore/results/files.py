@@ -5,14 +5,14 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
 
-from flcore.errors import RunError, UsageError
-from flcore.files import replacing
+from flcore.errors import UsageError
+from flcore.files import replacing, writing_to
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,6 +26,7 @@ class RunFiles:
         self.folder = result.with_suffix("")
         self.checkpoints = self.folder / "checkpoints"
         self.weights = self.folder / "weights"
+        self.exports = self.folder / "exports"
         self.log = self.folder / "run.log"
 
     def exist(self) -> bool:
@@ -56,15 +57,8 @@ class RunFiles:
         finally:
             lock.release()
 
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise RunError(
-                f"Cannot write to {self.result.parent}: {error}. What was saved before is intact, "
-                "and the run can be resumed once there is room."
-            ) from error
+    def writing(self) -> AbstractContextManager[None]:
+        return writing_to(self.result.parent)
 
     def move_aside(self) -> Path:
         previous = self.result.parent / "previous"
@@ -82,8 +76,17 @@ class RunFiles:
         if finished_at is not None and self.weights.exists() and not kept.weights.exists():
             kept.folder.mkdir(parents=True, exist_ok=True)
             shutil.copy2(self.result, kept.result)
+            if self.exports.exists():
+                self.exports.rename(kept.exports)
             self.weights.rename(kept.weights)
-        shutil.rmtree(self.weights, ignore_errors=True)
+        for folder in (self.weights, self.exports):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def save_export(self, name: str, text: str) -> None:
+        with self.writing():
+            self.exports.mkdir(parents=True, exist_ok=True)
+            with replacing(self.exports / name) as draft:
+                draft.write_text(text, encoding="utf-8")
 
     def weights_of(self, client: int | None) -> Path:
         return self.weights / ("global.pt" if client is None else f"client-{client}.pt")
@@ -91,9 +94,8 @@ class RunFiles:
     def save_weights(self, client: int | None, weights: "Mapping[str, Tensor]") -> None:
         import torch
 
-        content = (
-            io.BytesIO()
-        )  # Writing for itself, PyTorch would hide a full disk behind an error of its own.
+        # Writing for itself, PyTorch would hide a full disk behind an error of its own.
+        content = io.BytesIO()
         torch.save({name: tensor.cpu() for name, tensor in weights.items()}, content)
         with self.writing():
             self.weights.mkdir(parents=True, exist_ok=True)

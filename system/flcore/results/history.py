@@ -1,6 +1,7 @@
 """The h5 result format; docs/results.md describes it."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +17,8 @@ FORMAT_VERSION = 1
 
 _SPLIT_OF = {"train": "train", "val": "validation", "test": "test"}
 _ALWAYS_PRESENT = ("round", "rs_test_acc", "rs_test_auc", "rs_train_loss")
+_FIXED = re.compile(r"^new_clients/|_samples$|^clients/ids$")
+_ROUNDS = "rounds/"
 
 
 class NewerFormatError(UsageError):
@@ -41,6 +44,8 @@ def summarised(
 class History:
     rows: list[dict[str, Any]] = field(default_factory=list)
     """One an evaluation."""
+    rounds: list[dict[str, Any]] = field(default_factory=list)
+    """One a round: when it ended on the virtual clock, and what became of its clients."""
     fixed: dict[str, Any] = field(default_factory=dict)
     """What is stored once: sample counts, and the held-out clients' scores."""
     attributes: dict[str, Any] = field(default_factory=dict)
@@ -67,16 +72,18 @@ class History:
             file.attrs.update(self.attributes | {"format_version": FORMAT_VERSION})
             for name in self.names() or _ALWAYS_PRESENT:
                 file[name] = self.series(name)
+            for name in self.rounds[0] if self.rounds else ():
+                file[_ROUNDS + name] = _column([each[name] for each in self.rounds])
             for name, value in self.fixed.items():
                 file[name] = value
 
     @classmethod
-    def read(cls, path: Path) -> "History":
-        """One of our files, or one of PFLlib's."""
+    def read(cls, path: Path, skip: tuple[str, ...] = ()) -> "History":
+        """One of our files, or one of PFLlib's, without the keys that start with any of `skip`."""
         arrays: dict[str, Any] = {}
 
-        def collect(name: str, item: Any) -> None:
-            if isinstance(item, h5py.Dataset):
+        def collect(name: str) -> None:
+            if not name.startswith(skip) and isinstance(item := file[name], h5py.Dataset):
                 arrays[name] = item[()]
 
         try:
@@ -86,14 +93,26 @@ class History:
                     raise NewerFormatError(
                         f"{path} was written by a newer flcore. Upgrade flcore to open it."
                     )
-                file.visititems(collect)
+                file.visit(collect)
             count = len(arrays["rs_test_acc"])
         except (OSError, KeyError, TypeError, RuntimeError) as error:
             cause = "it is not a result file, or is damaged" if path.exists() else "there is no such file"
             raise UsageError(f"Cannot read {path}: {cause}.") from error
-        fixed = {k: v for k, v in arrays.items() if k.startswith("new_clients/") or k.endswith("_samples")}
+        rounds = {k.removeprefix(_ROUNDS): arrays.pop(k) for k in list(arrays) if k.startswith(_ROUNDS)}
+        fixed = {k: v for k, v in arrays.items() if _FIXED.search(k)}
         series = {k: v for k, v in arrays.items() if k not in fixed and np.shape(v)[:1] == (count,)}
         series = {"round": np.arange(count)} | series
-        return cls(
-            [{name: values[i] for name, values in series.items()} for i in range(count)], fixed, attributes
-        )
+        return cls(_rows(series), _rows(rounds), fixed, attributes)
+
+
+def _rows(columns: Mapping[str, np.ndarray]) -> list[dict[str, Any]]:
+    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+
+
+def _column(values: list[Any]) -> np.ndarray:
+    if not isinstance(values[0], np.ndarray):
+        return np.array(values)
+    ragged = np.empty(len(values), h5py.vlen_dtype(values[0].dtype))
+    for place, value in enumerate(values):
+        ragged[place] = value
+    return ragged

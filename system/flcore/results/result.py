@@ -1,6 +1,7 @@
 """A stored run, as pandas frames."""
 
 import os
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -54,11 +55,13 @@ class Result:
         evaluations, clients = series["clients/test_acc"].shape
         columns = {
             "round": self.stored.series("round").repeat(clients),
-            "client": np.tile(range(clients), evaluations),
+            "client": np.tile(self.stored.fixed.get("clients/ids", range(clients)), evaluations),
         }
         columns |= {name: values.ravel() for name, values in series.items()}
         columns |= {
-            k: np.tile(v, evaluations) for k, v in self.stored.fixed.items() if k.startswith("clients/")
+            k: np.tile(v, evaluations)
+            for k, v in self.stored.fixed.items()
+            if re.match("clients/.*_samples", k)
         }
         return pd.DataFrame(columns).rename(columns=lambda name: name.replace("clients/", ""))
 
@@ -68,17 +71,25 @@ class Result:
         rows = self.client_history
         return rows[rows["round"] == rows["round"].max()].reset_index(drop=True)
 
+    @cached_property
+    def rounds(self) -> "pd.DataFrame":
+        """One row a round, from 1: its end on the virtual clock, and what became of its clients."""
+        import pandas as pd
+
+        return pd.DataFrame(self.stored.rounds, pd.RangeIndex(1, len(self.stored.rounds) + 1, name="round"))
+
     def weights(self, client: int | None = None) -> "dict[str, Tensor]":
         """The final global model's `state_dict`, or that of the model that `client` was scored with."""
         import torch
 
         files = RunFiles(self.path)
-        is_personal = files.weights_of(0).exists()
+        is_personal = any(files.weights.glob("client-*.pt"))
         path = files.weights_of(client if is_personal else None)
         if not path.exists():
             wanted = "a global model" if client is None else f"a model for client {client}"
             raise UsageError(
-                f"{files.weights} does not hold {wanted}. Weights are saved when a run finishes."
+                f"{files.weights} does not hold {wanted}. Weights are saved when a run finishes, for the "
+                "clients that it scores."
             )
         return dict(torch.load(path, weights_only=True))
 

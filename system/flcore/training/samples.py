@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from flcore.data.spec import PADDING, DataSpec
+from flcore.training import pulse
 
 _WIDTH_STEP = 16  # Off the CPU, text widths are rounded up to this, so that few shapes need a graph.
 _CHUNK_ELEMENTS = 2**21
@@ -47,6 +48,7 @@ class Chunk(NamedTuple):
         for cut in self.cuts:
             yield cut.rows_of(self.rows, slice(start, start + cut.size))
             start += cut.size
+            pulse.beat()
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -70,6 +71,9 @@ class Workspace:
         self.scratch = ScratchPool()
         self.notes: list[str] = []
         """Things to tell the user; the engine prints each once."""
+        self.share_of_work = Fraction(1)
+        """Of the steps of each training pass, for a client that the simulation cuts short."""
+        self.steps = 0
         self._replayer = Replayer(record, self.scratch, self.notes.append) if record else None
 
     @property
@@ -85,9 +89,13 @@ class Workspace:
         )
         spec = self.site.shards.spec
         augment = self.site.cfg.augment and data.stored.shape[1:] == spec.shape
-        for epoch in range(epochs):
+        epoch_steps = -(-(len(data) - lone) // batch_size)
+        steps = epochs * epoch_steps and max(1, int(epochs * epoch_steps * self.share_of_work))
+        for epoch, done in enumerate(range(0, steps, max(epoch_steps, 1))):
             rng = generator((*key, epoch))
-            for chunk in data.chunks(rng.permutation(len(data))[: len(data) - lone], batch_size):
+            order = rng.permutation(len(data))[: min(len(data) - lone, (steps - done) * batch_size)]
+            for chunk in data.chunks(order, batch_size):
+                self.steps += len(chunk.cuts)
                 if augment:
                     chunk = Chunk(
                         chunk.rows._replace(x=crop_and_flip(chunk.rows.x, rng, spec.offset)), chunk.cuts
@@ -106,21 +114,15 @@ class Workspace:
         key: Key,
     ) -> tuple[Tensor, int]:
         """Run the steps, and return their mean loss and their number."""
-        steps = 0
-
-        def counted() -> Iterator[Chunk]:
-            nonlocal steps
-            for chunk in self.chunks(data, epochs, batch_size, key, model):
-                steps += len(chunk.cuts)
-                yield chunk
-
+        chunks, before = self.chunks(data, epochs, batch_size, key, model), self.steps
         if self._replayer:
             total = self._replayer.program(rule, model, operands, data, batch_size).run(
-                operands, counted(), rate
+                operands, chunks, rate
             )
         else:
             total = data.y.new_zeros((), dtype=data.dtype)
-            run_plainly(Update(rule, model, operands), counted(), rate, total)
+            run_plainly(Update(rule, model, operands), chunks, rate, total)
+        steps = self.steps - before
         return total / max(steps, 1), steps
 
     @torch.no_grad()

@@ -4,12 +4,15 @@ from collections.abc import Iterable
 
 from flcore.algorithms.baselines.fedavg import FedAvgClient, FedAvgServer
 from flcore.api import Message, Method, Model, Reply, UsageError, register
+from flcore.config import Simulation
 
 
 class CentralizedServer(FedAvgServer):
     def check(self) -> None:
         if self.cfg.client_drop_rate:
             raise UsageError("Centralized trains in one place, so it has no uploads to lose. Leave -cdr out.")
+        for name in self.cfg.changed(Simulation):
+            raise UsageError(f"Centralized has no clients to simulate. Leave --{name} out.")
 
     def choose(self, drawn: list[int]) -> list[int]:
         return [0]  # Always the same stand-in, so that batch order does not depend on -jr.

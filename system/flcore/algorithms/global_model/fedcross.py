@@ -25,6 +25,10 @@ class FedCrossServer(FedAvgServer):
     def check(self) -> None:
         if self.cfg.random_join_ratio:
             raise UsageError("FedCross keeps one model for each place in a fixed cohort. Leave -rjr out.")
+        if self.cfg.sampler != "uniform":
+            raise UsageError(
+                "FedCross keeps one model for each place in a fixed cohort. Leave --sampler out."
+            )
 
     def setup(self) -> None:
         super().setup()

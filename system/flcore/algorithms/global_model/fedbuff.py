@@ -1,0 +1,56 @@
+"""FedBuff: the server never waits, and takes a step whenever a buffer of updates is full."""
+
+from collections.abc import Iterable
+
+from flcore import ops
+from flcore.algorithms.baselines.fedavg import FedAvgServer
+from flcore.api import Client, Message, Method, Options, Reply, option, register
+
+
+class FedBuffOptions(Options):
+    K: int = option(10, "updates in a buffer, at most the number of clients", at_least=1)
+    server_learning_rate: float = option(1.0, "step size along the buffer's mean", at_least=0)
+    staleness_power: float = option(0.5, "an update is scaled by (age + 1) to minus this", at_least=0)
+
+
+class FedBuffServer(FedAvgServer):
+    options: FedBuffOptions
+
+    def check(self) -> None:
+        self.buffer_size = self.options.K
+
+    def aggregate(self, replies: Iterable[Reply]) -> None:
+        update, buffers = ops.Mean(), ops.Mean()
+        for reply in replies:
+            update.add(ops.scale(reply["update"], (reply.staleness + 1) ** -self.options.staleness_power))
+            buffers.add(reply["buffers"])
+        stepped = ops.add(self.state.model, update.result(), self.options.server_learning_rate)
+        self.state.model = stepped | buffers.result()
+
+
+class FedBuffClient(Client):
+    def train(self, msg: Message) -> Message:
+        model = self.scratch_model(msg["model"])
+        self.fit(model)
+        weights = model.state_dict()
+        return {
+            "update": ops.subtract(self.parameters(weights), msg["model"]),
+            "buffers": self.buffers(weights),
+        }
+
+
+register(
+    Method(
+        "FedBuff",
+        FedBuffServer,
+        FedBuffClient,
+        FedBuffOptions,
+        paper="Federated Learning with Buffered Asynchronous Aggregation, AISTATS 2022",
+        sends="the model down, and its change up",
+        departures=(
+            "A round is one buffer. `-jr` sets how many clients are at work at once.",
+            "A client is not sent the same model again while its update is in the buffer.",
+            "Batch-norm statistics are the plain mean of the buffer's.",
+        ),
+    )
+)

@@ -1,0 +1,92 @@
+"""Joining a Ray cluster, or starting a private one on this machine."""
+
+import atexit
+import logging
+import os
+import secrets
+import shutil
+import signal
+import site
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from flcore.errors import UsageError
+from flcore.executors.processes import search_path
+from flcore.extras import optional
+
+_private_sessions: set[str] = set()
+
+
+def is_private() -> bool:
+    """The present connection is to a cluster that `connect` started, all of it on this machine."""
+    return sys.modules["ray"].get_runtime_context().get_session_name() in _private_sessions
+
+
+def connect(address: str | None) -> Any:
+    """Returns the `ray` module. A connection that the caller's own program has made is used as it is."""
+    address = address or os.environ.get("RAY_ADDRESS")
+    if not address and "ray" not in sys.modules:
+        # Ray reads these as it is imported. Without them, anyone who reaches its ports could run code.
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        os.environ.setdefault("RAY_AUTH_MODE", "token")
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    ray = optional("ray", "ray", "--executor ray")
+    if ray.is_initialized():
+        return ray
+    quietly = {"logging_level": logging.ERROR, "log_to_driver": True}
+    with _own_signals_kept():
+        if address:
+            try:
+                ray.init(address, **quietly)
+            except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+                raise UsageError(
+                    f"Cannot join the Ray cluster at {address}: {str(error).splitlines()[0]} Start one with "
+                    "`ray start --head`, or leave --ray-address out to use this machine alone."
+                ) from None
+        else:
+            with _private_environment():
+                ray.init("local", include_dashboard=False, _node_ip_address="127.0.0.1", **quietly)
+            _private_sessions.add(ray.get_runtime_context().get_session_name())
+    return ray
+
+
+@contextmanager
+def _private_environment() -> Iterator[None]:
+    """For Ray's own processes, which inherit it."""
+    home = Path(tempfile.mkdtemp(prefix="flcore-ray-"))
+    atexit.register(shutil.rmtree, home, ignore_errors=True)
+    # Unless it finds this file, Ray asks the cloud providers' metadata services where it is running.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    changes = {
+        "HOME": str(home),
+        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "PYTHONPATH": os.pathsep.join(search_path()),
+        "RAY_USAGE_STATS_ENABLED": "0",
+    }
+    before = {name: os.environ.get(name) for name in changes}
+    os.environ.update(changes)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+@contextmanager
+def _own_signals_kept() -> Iterator[None]:
+    """Ray's handler would end the process without a checkpoint."""
+    before = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, before)

@@ -1,0 +1,34 @@
+"""From a run's settings to its executor."""
+
+from collections.abc import Callable
+
+from flcore.engine.executor import Executor
+from flcore.engine.job import Station
+from flcore.executors.cluster import connect
+from flcore.executors.cuda import CudaCard
+from flcore.executors.devices import client_devices
+from flcore.executors.host import workers_that_fit
+from flcore.executors.lanes import LaneExecutor
+from flcore.executors.pool import PoolExecutor
+from flcore.executors.serial import SerialExecutor
+from flcore.trees import size_in_bytes
+
+
+def open_executor(station: Station, tell: Callable[[str], None]) -> Executor:
+    """`station` is the server's; clients on the same device share its data and initial weights."""
+    job, cfg = station.job, station.job.cfg
+    if cfg.executor == "ray":
+        connect(cfg.ray_address)
+        from flcore.executors.distributed import RayExecutor
+
+        return RayExecutor(job, tell)
+    devices = client_devices(cfg)
+    if cfg.device == "cuda":
+        # Without graphs the host cannot keep even one stream full, so more lanes would only cost memory.
+        most = 1 if cfg.executor == "serial" else cfg.workers or (None if cfg.cuda_graphs else len(devices))
+        return LaneExecutor(job, [CudaCard(device) for device in devices], most)
+    if cfg.executor == "serial" or cfg.device == "mps":
+        return SerialExecutor(station if devices[0] == station.site.device else job.open(devices[0]))
+    assert cfg.num_clients is not None
+    fit = workers_that_fit(cfg.threads, size_in_bytes(station.setting.network.initial))
+    return PoolExecutor(job, min(cfg.workers or fit, cfg.num_clients), tell)

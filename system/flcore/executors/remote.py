@@ -1,0 +1,83 @@
+"""What runs in a Ray worker: one task, with whatever the process lacks fetched from the object store."""
+
+import os
+import pickle
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import ray
+from filelock import FileLock
+
+import flcore
+from flcore.engine.faults import is_out_of_memory
+from flcore.errors import DeviceError, RunError, UsageError
+from flcore.executors import wire
+from flcore.executors.session import Session, filled_in
+from flcore.files import replacing
+from flcore.trees import tensors
+
+
+@dataclass(frozen=True)
+class Luggage:
+    """References that Ray does not resolve by itself, so that only a worker that needs one fetches it."""
+
+    version: str
+    job: Any
+    files: dict[str, Any]
+    shared: Any = None
+
+
+_session = Session()
+_holds: dict[str, Any] = {"job": None, "shared": None}
+
+
+def run(luggage: Luggage, task: wire.Parcel, state: wire.Parcel | None) -> tuple[wire.Parcel, Any]:
+    """The outcome, and a reference to a copy of the new state's tensors that stays on this node.
+
+    `state` holds the tensors of the client's state, if `task` has only their places.
+    """
+    try:
+        if _holds["job"] != luggage.job:
+            _holds.update(job=None, shared=None)
+            _begin(luggage)
+            _holds["job"] = luggage.job
+        if _holds["shared"] != luggage.shared:
+            _session.keep([])
+            _session.share(wire.unpack(ray.get(luggage.shared)), {})
+            _holds["shared"] = luggage.shared
+        work = wire.unpack(task)
+        if state is not None:
+            work = replace(work, state=filled_in(work.state, dict(enumerate(wire.unpack(state)))))
+        outcome = _session.run(work)
+    except Exception as error:
+        if isinstance(error, DeviceError):  # Ray then runs the task again, in a sound process.
+            print(error, file=sys.stderr, flush=True)
+            os._exit(1)
+        if not (isinstance(error, UsageError | RunError) or is_out_of_memory(error)):
+            raise
+        return wire.pack(MemoryError() if is_out_of_memory(error) else error), None
+    kept = tensors(outcome.state)
+    return wire.pack(outcome), ray.put(wire.pack(kept)) if kept else None
+
+
+def _begin(luggage: Luggage) -> None:
+    if luggage.version != flcore.__version__:
+        raise UsageError(
+            f"A Ray node has flcore {flcore.__version__}, and this machine {luggage.version}. "
+            "Install the same version on all."
+        )
+    job = pickle.loads(ray.get(luggage.job))
+    # Files are named by their content, so a node keeps one copy for all its workers and all runs.
+    folder = Path(ray.get_runtime_context().get_temp_dir()) / "flcore-data"
+    for name, content in luggage.files.items():
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_name(f".{path.name}.lock")):
+            if not path.exists():
+                with replacing(path) as draft:
+                    draft.write_bytes(ray.get(content))
+    if luggage.files:
+        job = replace(job, shards=replace(job.shards, source=job.shards.source.relocated(folder)))
+    _session.open(job)

@@ -1,0 +1,66 @@
+"""What a worker holds during one run, in a pool or on a cluster. None of it is a client's state."""
+
+import pickle
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from flcore.engine.executor import Executor
+from flcore.engine.job import Job
+from flcore.engine.tasks import Outcome, Task
+from flcore.executors.cuda import CudaCard, cuda_settings
+from flcore.executors.host import cpu_settings
+from flcore.executors.lanes import LaneExecutor
+from flcore.executors.serial import SerialExecutor
+from flcore.trees import Tree, map_leaves
+
+
+@dataclass(frozen=True)
+class Held:
+    """Stands for a tensor that the worker has been sent."""
+
+    key: int
+
+
+def filled_in(outline: Tree, held: dict[int, Tensor]) -> Tree:
+    return map_leaves(lambda leaf: held[leaf.key] if isinstance(leaf, Held) else leaf, outline)
+
+
+class Session:
+    def __init__(self) -> None:
+        self._resources = ExitStack()
+        self._executor: Executor | None = None
+        self._held: dict[int, Tensor] = {}
+        self._shared: Tree = {}
+
+    def begin(self, pickled_job: bytes) -> None:
+        self.open(pickle.loads(pickled_job))
+
+    def open(self, job: Job) -> None:
+        self.end()
+        self._resources.enter_context(cpu_settings(job.cfg.threads, job.cfg.onednn))
+        if job.cfg.device == "cuda":  # Ray shows a worker the one card that it was given.
+            card = torch.device("cuda", 0)
+            self._resources.enter_context(cuda_settings(card))
+            self._executor = self._resources.enter_context(closing(LaneExecutor(job, [CudaCard(card)], 1)))
+        else:
+            self._executor = SerialExecutor(job.open(torch.device("cpu")))
+
+    def keep(self, keys: list[int]) -> None:
+        """Drop the other tensors of the last message, before those of the next one arrive."""
+        self._held, self._shared = {key: self._held[key] for key in keys}, {}
+
+    def share(self, outline: Tree, news: dict[int, Tensor]) -> None:
+        self._held |= news
+        self._shared = filled_in(outline, self._held)
+
+    def run(self, task: Task) -> Outcome:
+        assert self._executor is not None
+        (outcome,) = self._executor.map(self._shared, [task])
+        return outcome
+
+    def end(self) -> None:
+        self._resources.close()
+        self._executor, self._held, self._shared = None, {}, {}

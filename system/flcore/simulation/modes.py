@@ -1,0 +1,198 @@
+"""FLGo's modes, such as `LN-0.5`: a name, and the numbers that its function here takes."""
+
+import inspect
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from flcore.errors import UsageError
+from flcore.names import unknown_name
+
+Chance = Callable[[np.ndarray, int], Any]
+"""The probability for each of some clients in a round, counted from 1."""
+Work = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+"""The steps of some clients, given two uniform draws for each."""
+
+_HOURS = 24
+
+
+@dataclass(frozen=True)
+class Crowd:
+    """What a mode may know of the clients."""
+
+    sizes: np.ndarray
+    epoch_steps: np.ndarray
+    epochs: int
+    num_classes: int
+    labels: Callable[[np.ndarray], np.ndarray]
+    """For some clients: their smallest labels, their largest, and how many distinct ones they have."""
+    rng: np.random.Generator
+    """For what is drawn once a client."""
+
+    def steps(self, clients: np.ndarray) -> np.ndarray:
+        return self.epochs * self.epoch_steps[clients]
+
+
+def _require(holds: bool, what: str) -> None:
+    if not holds:
+        raise ValueError(what)
+
+
+def _share(value: float) -> float:
+    _require(value <= 1, "its number must be between 0 and 1")
+    return value
+
+
+def _relative(logarithms: np.ndarray) -> Chance:
+    chances = np.exp(logarithms - logarithms.max())
+    return lambda clients, round: chances[clients]
+
+
+# Availability
+
+
+def _same(crowd: Crowd, b: float = 0.2) -> Chance:
+    chance = 1 - _share(b)
+    return lambda clients, round: chance
+
+
+def _more_data_first(crowd: Crowd, b: float = 0.0001) -> Chance:
+    return _relative(b * np.log(np.maximum(crowd.sizes, 1)))
+
+
+def _less_data_first(crowd: Crowd, b: float = 0.5) -> Chance:
+    return _relative(-b * np.log(np.where(crowd.sizes, crowd.sizes, crowd.sizes.max())))
+
+
+def _high_labels_first(crowd: Crowd, b: float = 0.1) -> Chance:
+    floor = 1 - _share(b)
+    return lambda clients, round: floor + b * crowd.labels(clients)[0] / max(1, crowd.num_classes - 1)
+
+
+def _fewer_labels_first(crowd: Crowd, b: float = 0.2) -> Chance:
+    floor, classes = 1 - _share(b), crowd.num_classes
+    return lambda clients, round: floor + b * (classes + 1 - crowd.labels(clients)[2]) / classes
+
+
+def _log_normal(crowd: Crowd, b: float = 0.1) -> Chance:
+    _require(b < 1 - 1e-6, "its number must be below 1")
+    return _relative(crowd.rng.normal(0, -math.log(1 - b - 1e-6), len(crowd.sizes)))
+
+
+def _daily_log_normal(crowd: Crowd, b: float = 0.1) -> Chance:
+    own = _log_normal(crowd, b)
+    return lambda clients, round: (
+        own(clients, round) * (0.5 + 0.4 * math.sin(2 * math.pi * (round % _HOURS) / (_HOURS - 1)))
+    )
+
+
+def _label_cycle(crowd: Crowd, b: float = 0.5) -> Chance:
+    floor = 1 - _share(b)
+
+    def chance(clients: np.ndarray, round: int) -> np.ndarray:
+        smallest, largest, _ = crowd.labels(clients) * _HOURS
+        hand = (1 + round % _HOURS) * (crowd.num_classes - 1)
+        return np.where((smallest <= hand) & (hand <= largest), 1, floor)
+
+    return chance
+
+
+# Connectivity: each client's chance of dropping out once selected
+
+
+def _same_dropout(crowd: Crowd, g: float = 0.05) -> np.ndarray:
+    return np.full(len(crowd.sizes), _share(g))
+
+
+def _uniform_dropout(crowd: Crowd, g: float = 0.5) -> np.ndarray:
+    is_unreliable, chance = crowd.rng.random((2, len(crowd.sizes)))
+    return np.where(is_unreliable < _share(g), chance, 0)
+
+
+# Completeness
+
+
+def _sometimes_partial(crowd: Crowd, q: float = 0.5) -> Work:
+    _share(q)
+    return lambda clients, u, v: np.floor(crowd.steps(clients) * np.where(u < q, v, 1))
+
+
+def _always_partial(crowd: Crowd) -> Work:
+    shares = crowd.rng.random(len(crowd.sizes))
+    return lambda clients, u, v: np.floor(crowd.steps(clients) * shares[clients])
+
+
+def _varying_epochs(crowd: Crowd, a: float = 1, b: float | None = None) -> Work:
+    end = max(a, crowd.epochs + 1) if b is None else b
+    _require(1 <= a <= end and a % 1 == end % 1 == 0, "it takes whole numbers a and b with 1 <= a <= b")
+    return lambda clients, u, v: crowd.epoch_steps[clients] * (a + np.floor(u * (end - a)))
+
+
+def _fixed_epochs(crowd: Crowd, a: float = 1, b: float | None = None) -> Work:
+    varying, draws = _varying_epochs(crowd, a, b), crowd.rng.random(len(crowd.sizes))
+    return lambda clients, u, v: varying(clients, draws[clients], v)
+
+
+# Responsiveness: each client's latency
+
+
+def _log_normal_latency(crowd: Crowd, mean: float = 100, variance: float = 10) -> np.ndarray:
+    _require(mean > 0, "its mean must be above 0")
+    spread = math.log(1 + variance / mean**2)
+    return np.floor(crowd.rng.lognormal(math.log(mean) - spread / 2, math.sqrt(spread), len(crowd.sizes)))
+
+
+def _uniform_latency(crowd: Crowd, low: float = 0, high: float | None = None) -> np.ndarray:
+    end = low + 1 if high is None else high
+    _require(low <= end, "its first number must not be above its second")
+    return low + np.floor(crowd.rng.random(len(crowd.sizes)) * (end - low))
+
+
+def _ideal(crowd: Crowd) -> None:
+    return None
+
+
+MODES: dict[str, dict[str, Callable[..., Any]]] = {
+    "availability": {
+        "HOMO": _same,
+        "MDF": _more_data_first,
+        "LDF": _less_data_first,
+        "YMF": _high_labels_first,
+        "YFF": _fewer_labels_first,
+        "LN": _log_normal,
+        "SLN": _daily_log_normal,
+        "YC": _label_cycle,
+    },
+    "connectivity": {"HOMO": _same_dropout, "UNI": _uniform_dropout},
+    "completeness": {
+        "PDU": _sometimes_partial,
+        "FSU": _always_partial,
+        "ADU": _varying_epochs,
+        "ASU": _fixed_epochs,
+    },
+    "responsiveness": {"LN": _log_normal_latency, "UNI": _uniform_latency},
+}
+_LARGEST_NUMBER = 1e15
+
+
+def build(aspect: str, text: str, crowd: Crowd) -> Any:
+    """What the mode's function returns, or None for the ideal mode."""
+    name, *words = re.split(r"(?<![0-9]E)-", text.strip().upper())
+    known = {"IDL": _ideal} | MODES[aspect]
+    if name not in known:
+        raise unknown_name(f"--{aspect} mode", name, known)
+    most = len(inspect.signature(known[name]).parameters) - 1
+    try:
+        _require(len(words) <= most, f"{name} takes at most {most} number{'s' * (most != 1)}")
+        _require(
+            all(re.fullmatch(r"(\d+\.?\d*|\.\d+)(E[-+]?\d+)?", word) for word in words),
+            "write numbers of 0 or more with a hyphen before each, as in UNI-5-1000",
+        )
+        _require(all(float(word) <= _LARGEST_NUMBER for word in words), "its numbers must be at most 1e15")
+        return known[name](crowd, *map(float, words))
+    except ValueError as error:
+        raise UsageError(f"--{aspect} {text} is impossible: {error}.") from None

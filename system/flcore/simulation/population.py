@@ -1,0 +1,139 @@
+"""Who is there, who drops out, how much each does and how long it takes."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flcore.config import Config
+from flcore.simulation import modes
+from flcore.simulation.chance import uniforms
+from flcore.simulation.profiles import read_profiles
+from flcore.training.shards import Shards
+from flcore.training.streams import Key, generator
+
+_MEGABYTE = 1e6
+_SLEEP = 0.1  # The most that PFLlib's slow clients sleep, for each batch or download.
+
+
+def share_of(count: int, share: float) -> int:
+    """Rounded down, but not past a whole number that floating point only just misses (100 * 0.29)."""
+    return math.floor(round(count * share, 9))
+
+
+@dataclass(frozen=True)
+class Trip:
+    """What chance holds for one client on one dispatch."""
+
+    drops: bool
+    steps: int
+    """That it would take under FedAvg."""
+    work: Fraction
+    """Those steps, as a share of the configured number."""
+    delay: float
+    step_time: float
+    download_speed: float
+    upload_speed: float
+
+    def latency(self, steps: int, bytes_down: int, bytes_up: int) -> float:
+        transfer = (bytes_down / self.download_speed + bytes_up / self.upload_speed) / _MEGABYTE
+        return self.delay + steps * self.step_time + transfer
+
+
+class Population:
+    def __init__(self, cfg: Config, shards: Shards, train_sizes: np.ndarray, seed: int) -> None:
+        self.cfg, self.seed, self._shards = cfg, seed, shards
+        self.sizes = train_sizes[: cfg.num_clients]
+        self._epoch_steps = -(-self.sizes // cfg.batch_size)
+        self._labels = np.zeros((3, len(self.sizes)), np.int32)
+        self._modes = {aspect: self._mode(aspect) for aspect in modes.MODES}
+        self._profiles = read_profiles(Path(cfg.profiles), shards.source.num_clients) if cfg.profiles else {}
+        self._trains_slowly = self._chosen("train", cfg.train_slow_rate)
+        self._sends_slowly = self._chosen("send", cfg.send_slow_rate)
+
+    def available(self, clients: np.ndarray, round: int, moment: int = 0) -> np.ndarray:
+        """Those of `clients` that are there, after `round` rounds."""
+        if not self._modes["availability"] and "availability" not in self._profiles:
+            return clients
+        usual = self._modes["availability"](clients, round + 1) if self._modes["availability"] else 1
+        chance = self._own("availability", clients, usual)
+        return clients[uniforms((self.seed, round, moment, "availability"), clients) < chance]
+
+    def trips(self, clients: list[int], occasion: Key) -> dict[int, Trip]:
+        ids, cfg = np.array(clients, int), self.cfg
+        dropping, first, second, slowness, stall = (
+            uniforms((self.seed, *occasion, "trip", purpose), ids) for purpose in range(5)
+        )
+        whole = steps = cfg.local_epochs * self._epoch_steps[ids]
+        if self._modes["completeness"]:
+            steps = self._modes["completeness"](ids, first, second)
+        if "work" in self._profiles:
+            share = self._profiles["work"][ids]
+            steps = np.where(np.isnan(share), steps, np.floor(np.round(whole * share, 9)))
+        is_slow = self._trains_slowly[ids]
+        fewer_epochs = 1 + np.floor(slowness * max(1, cfg.local_epochs // 2 - 1))
+        steps = np.where(is_slow, np.minimum(steps, fewer_epochs * self._epoch_steps[ids]), steps)
+        steps = np.maximum(steps, 1).astype(int) * (whole > 0)
+        delay, step_time, down, up = self._pace(ids)
+        columns = (
+            dropping < self._own("dropout", ids, self._fixed("connectivity", ids)),
+            steps,
+            whole,
+            delay + self._sends_slowly[ids] * stall * _SLEEP,
+            step_time,
+            down,
+            up,
+        )
+        return {
+            client: Trip(drops, own, Fraction(own, usual) if usual else Fraction(1), *pace)
+            for client, drops, own, usual, *pace in zip(clients, *(c.tolist() for c in columns), strict=True)
+        }
+
+    def in_time(self, clients: np.ndarray, model_bytes: int) -> np.ndarray:
+        """Those of `clients` that would finish a whole round of FedAvg by the deadline."""
+        steps: Any = self.cfg.local_epochs * self._epoch_steps[clients]
+        usual = Trip(False, 0, Fraction(1), *self._pace(clients))
+        return clients[usual.latency(steps, model_bytes, model_bytes) <= self.deadline]
+
+    @property
+    def deadline(self) -> float:
+        return math.inf if self.cfg.deadline is None else self.cfg.deadline
+
+    def _pace(self, clients: np.ndarray) -> tuple[Any, ...]:
+        cfg = self.cfg
+        return (
+            self._own("latency", clients, self._fixed("responsiveness", clients)),
+            self._own("step_time", clients, cfg.step_time) + self._trains_slowly[clients] * _SLEEP / 2,
+            self._own("download_speed", clients, cfg.download_speed or math.inf),
+            self._own("upload_speed", clients, cfg.upload_speed or math.inf),
+        )
+
+    def _own(self, column: str, clients: np.ndarray, usual: Any) -> np.ndarray:
+        """The clients' values from their profiles, or else `usual`."""
+        given = self._profiles[column][clients] if column in self._profiles else np.full(len(clients), np.nan)
+        return np.where(np.isnan(given), usual, given)
+
+    def _fixed(self, aspect: str, clients: np.ndarray) -> Any:
+        return 0 if self._modes[aspect] is None else self._modes[aspect][clients]
+
+    def _chosen(self, purpose: str, share: float) -> np.ndarray:
+        chosen, count = np.zeros(len(self.sizes), bool), len(self.sizes)
+        chosen[generator((self.seed, "slow", purpose)).choice(count, share_of(count, share), False)] = True
+        return chosen
+
+    def _mode(self, aspect: str) -> Any:
+        classes, rng = self._shards.spec.num_classes, generator((self.seed, aspect))
+        crowd = modes.Crowd(
+            self.sizes, self._epoch_steps, self.cfg.local_epochs, classes, self._known_labels, rng
+        )
+        return modes.build(aspect, getattr(self.cfg, aspect), crowd)
+
+    def _known_labels(self, clients: np.ndarray) -> np.ndarray:
+        for client in clients[self._labels[2, clients] == 0].tolist():
+            own = [self._shards.source.labels(client, split) for split in ("train", "validation")]
+            distinct = np.unique(np.concatenate(own))
+            self._labels[:, client] = distinct[0], distinct[-1], len(distinct)
+        return self._labels[:, clients]

@@ -1,0 +1,62 @@
+"""A table that describes clients one by one."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+
+from flcore.data.columns import decimal_mark, number_text
+from flcore.data.tables import Table, column_key, read_table
+from flcore.errors import UsageError
+from flcore.names import fold, unknown_name
+
+_COLUMNS = {
+    "availability": (0, 1),
+    "dropout": (0, 1),
+    "work": (1e-9, 1),
+    "latency": (0, math.inf),
+    "step_time": (0, math.inf),
+    "download_speed": (1e-9, math.inf),
+    "upload_speed": (1e-9, math.inf),
+}
+"""With their bounds."""
+
+
+def read_profiles(path: Path, population: int) -> dict[str, np.ndarray]:
+    """For each column of the file, a value a client: NaN where the file gives none."""
+    if not path.is_file():
+        raise UsageError(f"--profiles {path} is not a file. Give a table with a `client` column.")
+    table = read_table([path], "client")
+    known = {fold(name): name for name in _COLUMNS}
+    given = {}
+    for heading in (name for name in table.names if column_key(name) != "client"):
+        if (name := known.get(fold(heading.replace(" ", "")))) is None:
+            raise unknown_name(f"column of {path}", heading, _COLUMNS)
+        given[name] = heading
+    if not given:
+        raise UsageError(f"{path} has no column but `client`. Add one of: {', '.join(_COLUMNS)}.")
+    decimal = decimal_mark(table, given.values())
+    clients, seen = _numbers(table, "client", decimal, 0, population - 1), set()
+    for row, client in enumerate(clients.tolist()):
+        if client in seen or not client.is_integer():
+            raise table.fault(
+                row, "client", "each row needs a client's number, and no number may be repeated."
+            )
+        seen.add(client)
+    profiles = {name: np.full(population, np.nan) for name in given}
+    for name, heading in given.items():
+        profiles[name][clients.astype(int)] = _numbers(table, heading, decimal, *_COLUMNS[name])
+    return profiles
+
+
+def _numbers(table: Table, name: str, decimal: str, least: float, most: float) -> np.ndarray:
+    values = np.array([number_text(cell, decimal) or "nan" for cell in table[name]], float)
+    values /= [100 if "%" in cell else 1 for cell in table[name]]
+    for row in np.flatnonzero(~((least <= values) & (values <= most) & np.isfinite(values))).tolist():
+        if table[name][row].strip():
+            low = "above 0" if least else "of 0 or more"
+            high = f" and at most {most}" if most < math.inf else ""
+            raise table.fault(
+                row, name, f"{table[name][row]!r} is not a number {low}{high}. Correct the cell."
+            )
+    return values
