@@ -1,7 +1,7 @@
 """Five methods on scikit-learn's Digits, split unevenly among 20 clients. It needs no download."""
 
 import flcore
-from flcore.results.curves import draw_curves
+from flcore.cli import main
 
 print(f"{'Method':10}{'Accuracy':>10}{'Worst client':>14}{'MB sent':>10}")
 results = []
@@ -23,6 +23,5 @@ for algorithm in ("Local", "FedAvg", "FedPer", "Ditto", "FedALA"):
     )
     results.append(result)
 
-picture = results[0].path.parent / "demo.png"
-draw_curves(results, picture)
-print(f"Curves: {picture}")
+folder = results[0].path.parent / "demo"
+main(["report", *(str(result.path) for result in results), "--out", str(folder), "--only", "figures", "page"])

@@ -47,4 +47,4 @@ def test_the_demo_compares_methods_that_learn(in_a_fresh_place, capsys):
     runpy.run_path(str(ROOT / "examples" / "demo.py"))
     accuracies = re.findall(r"^\w+ +([\d.]+)%", capsys.readouterr().out, re.M)
     assert len(accuracies) == 5 and min(map(float, accuracies)) > 85
-    assert (in_a_fresh_place / "demo.png").exists()
+    assert (in_a_fresh_place / "demo" / "Digits-DNN-accuracy-round.png").exists()

@@ -115,7 +115,7 @@ def test_every_step_can_be_recorded_and_replays_as_it_runs_plainly(method):
         Trace(method.name, executor=cards.on_cards(card, workers=1), **flags),
     )
     assert replayed.notes == plain.notes
-    assert card.recordings
+    assert card.recordings or method.name == "Majority"  # It takes no step.
     assert_close(
         *(tensors([run.states[-1].server, run.states[-1].clients]) for run in (replayed, plain)), 1e-7
     )

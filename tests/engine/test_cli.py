@@ -11,7 +11,6 @@ import torch
 import flcore
 from flcore.cli import main
 from flcore.config import PFLLIB_METHOD_FLAGS
-from flcore.results.curves import curves
 
 ROOT = Path(__file__).parents[2]
 without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a CUDA card")
@@ -179,16 +178,3 @@ def test_main_py_works_from_its_own_folder_and_says_once_that_there_is_no_gpu(tm
 def test_lists_are_one_name_a_line_when_piped(what, name, capsys):
     assert main(["list", what]) == 0
     assert name in capsys.readouterr().out.splitlines()
-
-
-def test_plot_draws_our_files_and_pfllibs(cli, tmp_path, capsys):
-    cli("-gr 4 -eg 2")
-    with h5py.File(tmp_path / "old_$x^$.h5", "w") as file:
-        file["rs_test_acc"], file["rs_test_auc"], file["rs_train_loss"] = [0.1, 0.6], [], [2.3, 1.0]
-    (tmp_path / "broken.h5").write_text("no")
-    assert main(["plot", str(tmp_path)]) == 0
-    assert "broken.h5" in capsys.readouterr().err and (tmp_path / "curves.png").stat().st_size
-    ours, theirs = flcore.load(tmp_path / "Digits_FedAvg_test_0.h5"), flcore.load(tmp_path / "old_$x^$.h5")
-    accuracy, auc, _ = curves([ours, theirs]).axes
-    assert accuracy.lines[1].get_xydata().tolist() == [[0, 0.1], [1, 0.6]]
-    assert auc.lines[0].get_xydata().tolist() == ours.history[["round", "rs_test_auc"]].to_numpy().tolist()

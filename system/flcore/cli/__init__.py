@@ -18,7 +18,6 @@ COMMANDS = {
     "list": "show the algorithms, models or data sets",
     "sweep": "tune and run a grid of experiments",
     "report": "make tables, plots and a web page from result files",
-    "plot": "draw accuracy, AUC and loss curves from result files",
     "vertical": "train on columns that different parties hold",
     "nas": "search for an architecture, or train one",
     "doctor": "check that this machine can run experiments",
