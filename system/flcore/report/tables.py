@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from flcore.names import for_spreadsheet
 from flcore.report.comparison import Choices, Comparison, Row
 from flcore.report.measures import BEST_ON_TEST, TABLES, Column, measures
 
@@ -119,8 +120,7 @@ def as_latex(comparisons: Sequence[Comparison]) -> str:
 
 def _field(value: Any) -> Any:
     if isinstance(value, str):
-        text = printable(value)
-        return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+        return for_spreadsheet(printable(value))
     return "" if isinstance(value, float) and math.isnan(value) else value
 
 

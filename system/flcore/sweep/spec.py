@@ -126,6 +126,8 @@ def _sweep(path: Path, file: Table, flags: Table) -> Sweep:
             searched = _space(method, axes, space, spaces.get(method.name, {})) if tuning else {}
             varied = tuple(name for name, values in axes.items() if len(values) > 1)
             for point in _points(axes):
+                if "profiles" in point:
+                    point["profiles"] = str((path.parent / Path(point["profiles"]).expanduser()).resolve())
                 settings = {"dataset": dataset, "algorithm": method.name} | point
                 experiments.append(Experiment(method, settings, varied, searched))
     used = {name: partitions[name] for e in experiments if (name := e.settings["dataset"]) in partitions}
@@ -279,9 +281,8 @@ def _space(method: Method, fixed: Axes, common: Axes, own: Axes) -> dict[str, tu
     """What the file fixes is not searched."""
     for name in own.keys() & fixed.keys():
         raise UsageError(f"`{name}` is both fixed and in [tune.method.{method.name}]. Take it out of one.")
-    listed: dict[str, Any] = {"local_learning_rate": DEFAULT_RATES}
-        | method.options.search_space()
-        | _read_by(method, common | own)
+    listed: dict[str, Any] = {"local_learning_rate": DEFAULT_RATES} | method.options.search_space()
+    listed |= _read_by(method, common | own)
     space = {name: tuple(values) for name, values in listed.items() if name not in fixed}
     if math.prod(map(len, space.values())) > MOST_RUNS:
         raise UsageError(f"{method.name}'s search space has over {MOST_RUNS:,} points. Shorten its lists.")
