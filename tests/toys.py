@@ -95,8 +95,12 @@ SMALL_SETUPS = SETUPS | {
 """For checks that run once for every method."""
 
 SHORTER = {"server_epochs": 3, "virtual_samples": 8, "fine_tuning_epochs": 1}
+SHORTER |= {"cells": 1, "channels": 1, "nodes": 1, "local_epochs": 1}
 """Method flags whose defaults are too long for a test."""
 
 
 def short_flags(method):
-    return {name: value for name, value in SHORTER.items() if name in method.options.fields()}
+    own = {*method.options.fields(), *method.defaults}
+    # A supernet takes only images.
+    images = {"dataset": clients("image", (4,) * 6 + (3, 2, 2, 1))} if method.model else {}
+    return {name: value for name, value in SHORTER.items() if name in own} | images

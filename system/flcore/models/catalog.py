@@ -4,7 +4,7 @@ from functools import partial
 
 from flcore.data.spec import DataSpec, Kind
 from flcore.errors import UsageError
-from flcore.models import convolutional, dense, pretrained, vision
+from flcore.models import convolutional, darts, dense, pretrained, vision
 from flcore.models.base import Architecture, Model, ModelOptions, Recipe
 from flcore.models.text.bag import fast_text
 from flcore.models.text.convolutional import text_cnn
@@ -40,6 +40,7 @@ _ARCHITECTURES = (
     Architecture("AlexNet", vision.alexnet, _IMAGES, "torchvision's AlexNet", smallest=(63, 63)),
     Architecture("GoogleNet", vision.googlenet, _IMAGES, "torchvision's GoogLeNet", smallest=(15, 15)),
     Architecture("MobileNet", vision.mobilenet, _IMAGES, "torchvision's MobileNetV2"),
+    darts.architecture_of(darts.FEDNAS_V1),
     Architecture("LSTM", lstm, _TEXT, "Two LSTM layers", _RECURRENT),
     Architecture("BiLSTM", bilstm, _TEXT, "One bidirectional LSTM layer", _RECURRENT),
     Architecture("fastText", fast_text, _TEXT, "The mean of the word vectors", _BAG),
@@ -53,9 +54,11 @@ for _architecture in _ARCHITECTURES:
 
 
 def find_architecture(name: str) -> Architecture:
-    """A model of `MODELS`, or `timm:NAME`."""
+    """A model of `MODELS`, `timm:NAME`, or an architecture's JSON file."""
     if name.casefold().startswith(pretrained.PREFIX):
         return pretrained.timm_architecture(name[len(pretrained.PREFIX) :])
+    if darts.names_genotype(name):
+        return darts.architecture_of(darts.find_genotype(name))
     return MODELS[name]
 
 

@@ -1,0 +1,133 @@
+"""`flcore nas`: search for an architecture, train it, or draw it."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from flcore.algorithms import METHODS
+from flcore.cli.parser import Parser
+from flcore.cli.run import read_settings
+from flcore.config import Config
+from flcore.errors import UsageError
+from flcore.experiment import run
+from flcore.files import default_folder, say
+from flcore.models import darts
+from flcore.names import fold, unknown_name
+from flcore.results.cells import draw_cells
+from flcore.results.files import RunFiles
+from flcore.results.result import Result
+
+_ACTIONS = {
+    "search": "Search with FedNAS, then save and draw the architecture. The same command resumes the search.",
+    "train": "Train an architecture from fresh weights: FILE.json, FedNAS_V1, or else what was searched.",
+    "draw": "Draw an architecture's cells.",
+}
+
+SMALL: dict[str, dict[str, Any]] = {
+    "search": {
+        "cells": 3,
+        "channels": 8,
+        "nodes": 2,
+        "global_rounds": 10,
+        "join_ratio": 0.25,
+        "local_epochs": 1,
+        "batch_size": 32,
+        "table_rate": 0.003,
+        "cutout": 0,
+        "eval_gap": 100,
+    },
+    "train": {
+        "global_rounds": 6,
+        "local_epochs": 1,
+        "batch_size": 32,
+        "cutout": 0,
+        "drop_path": 0,
+        "eval_gap": 100,
+    },
+}
+"""`--preset small`, for a CPU."""
+
+
+def main(argv: list[str]) -> None:
+    action, *rest = argv or ["--help"]
+    if action in ("-h", "--help"):
+        lines = (f"  {name:8}{text}" for name, text in _ACTIONS.items())
+        say("\n".join(["usage: flcore nas ACTION [--help]\n", *lines]))
+    elif action in _ACTIONS:
+        {"search": _search, "train": train, "draw": _draw}[action](rest)
+    else:
+        raise unknown_name("action", action, _ACTIONS)
+
+
+def _search(argv: list[str]) -> None:
+    settings = _settings("search", "FedNAS", argv)
+    if fold(settings["algorithm"]) != fold("FedNAS"):
+        raise UsageError(f"The search is FedNAS, not {settings['algorithm']}. Leave -algo out.")
+    for result in run(**settings).repeats:
+        if not (found := sorted(RunFiles(result.path).exports.glob("*.json"))):
+            raise UsageError("No step of the search was taken, so it found nothing. Raise -gr or -ls.")
+        for path in found:
+            genotype = darts.find_genotype(str(path))
+            draw_cells(genotype, path.with_suffix(".png"))
+            say(f"Architecture {genotype.name}: {path}, drawn in {path.stem}.png")
+
+
+def train(argv: list[str]) -> Result:
+    is_named = bool(argv) and not argv[0].startswith("-")
+    settings = _settings("train", "FedNAS-Train", argv[is_named:])
+    if is_named and "model" in settings:
+        raise UsageError(f"Both {argv[0]} and -m {settings['model']} name an architecture. Leave one out.")
+    if METHODS[settings["algorithm"]].model:
+        raise UsageError(f"{settings['algorithm']} builds its own model. Leave -algo out, or name another.")
+    name = argv[0] if is_named else settings.get("model") or _searched(Config.parse(settings))
+    settings["model"] = darts.resized(str(name), settings.pop("cells", None), settings.pop("channels", None))
+    genotype = darts.find_genotype(settings["model"])
+    # In the file's name, so that one architecture's run never displaces another's.
+    settings["goal"] = f"{settings['goal']}-{genotype.name}" if "goal" in settings else genotype.name
+    say(f"Training {genotype.name}, from {settings['model']}")
+    return run(**settings)
+
+
+def _draw(argv: list[str]) -> None:
+    parser = Parser("nas draw", _ACTIONS["draw"])
+    parser.add_argument("architecture", help="FILE.json or FedNAS_V1")
+    parser.add_argument("--out", type=Path, help=".png, .pdf or .svg (default: the architecture's name)")
+    arguments = parser.read(argv)
+    genotype = darts.find_genotype(arguments.architecture)
+    out = arguments.out or Path(f"{genotype.name}.png")
+    draw_cells(genotype, out)
+    say(f"Wrote {out}")
+
+
+def _settings(action: str, algorithm: str, argv: list[str]) -> dict[str, Any]:
+    early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    early.add_argument("--preset", nargs="?", const="", default="paper")
+    found, rest = early.parse_known_args(argv)
+    if fold(found.preset) not in ("paper", "small"):
+        raise unknown_name("preset", found.preset, ("paper", "small"))
+    about = f"{_ACTIONS[action]} The defaults are those of `flcore list algorithms {algorithm}`"
+    given = {"algorithm": algorithm} | read_settings(
+        rest, f"nas {action}", f"{about}; `--preset small` has ones for a CPU."
+    )
+    read = Config.fields() | METHODS[given["algorithm"]].options.fields()
+    preset = SMALL[action] if fold(found.preset) == "small" else {}
+    return {name: value for name, value in preset.items() if name in read} | given
+
+
+def _searched(cfg: Config) -> Path:
+    """What `nas search` found with the same -data, -go and --results-dir."""
+    folder = Path(cfg.results_dir).expanduser() if cfg.results_dir else default_folder("results")
+    ending = f"_FedNAS_{cfg.goal}_0.h5"
+    for result in sorted(folder.glob("*_FedNAS_*_0.h5")):
+        if result.name.endswith(ending) and fold(result.name.removesuffix(ending)) == fold(
+            Path(cfg.dataset).name
+        ):
+            exports = RunFiles(result).exports
+            if (exports / "architecture.json").exists():
+                return exports / "architecture.json"
+            if any(exports.glob("client-*.json")):
+                raise UsageError(f"That search found an architecture for each client. Name one in {exports}.")
+    raise UsageError(
+        f"{folder} holds no finished search on {cfg.dataset} with -go {cfg.goal}. "
+        "Run `flcore nas search` to the end, or name an architecture: FILE.json or FedNAS_V1."
+    )
