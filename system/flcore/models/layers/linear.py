@@ -32,7 +32,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def weight_gradient(weight: Tensor, grad: Tensor, x: Tensor) -> Tensor | None:
     """Of `x @ weight.T`, or None if it was left in factors."""
-    if (products := products_for(weight)) is None:
+    if weight.numel() < _SMALLEST_FACTORED or (products := products_for(weight)) is None:
         return grad.T @ x
     products.append(Product(weight, grad.T, x.clone()))
     return None
