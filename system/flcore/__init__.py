@@ -8,11 +8,17 @@ from flcore.errors import DivergedError, RunError, UsageError
 if TYPE_CHECKING:
     from flcore.experiment import run
     from flcore.results.result import Result, load
+    from flcore.vertical.running import run_vertical
 
 __version__ = "0.1.0"
-__all__ = ["DivergedError", "Result", "RunError", "UsageError", "load", "run"]
+__all__ = ["DivergedError", "Result", "RunError", "UsageError", "load", "run", "run_vertical"]
 
-_HOMES = {"run": "flcore.experiment", "load": "flcore.results.result", "Result": "flcore.results.result"}
+_HOMES = {
+    "run": "flcore.experiment",
+    "load": "flcore.results.result",
+    "Result": "flcore.results.result",
+    "run_vertical": "flcore.vertical.running",
+}
 
 
 def __getattr__(name: str) -> Any:

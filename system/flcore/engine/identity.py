@@ -27,7 +27,7 @@ from flcore.engine.job import Station
 _FREE_TO_CHANGE = {"global_rounds", "times", "prev", "plugin"} | {
     name for group in (Hardware, Files, Unavailable, Inert) for name in group.fields()
 }
-_OWN_CODE = ("flcore.algorithms", "flcore.models", "flcore.ops")
+_OWN_CODE = ("flcore.algorithms", "flcore.models", "flcore.ops", "flcore.vertical")
 _LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 _PLAIN_VALUES = (str, bytes, numbers.Number, np.generic, type(None), range, PurePath, enum.Enum, torch.dtype)
 

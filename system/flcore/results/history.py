@@ -14,10 +14,11 @@ from flcore.errors import UsageError
 from flcore.files import replacing
 
 FORMAT_VERSION = 1
+BASELINES = "baselines/"
 
 _SPLIT_OF = {"train": "train", "val": "validation", "test": "test"}
 _ALWAYS_PRESENT = ("round", "rs_test_acc", "rs_test_auc", "rs_train_loss")
-_FIXED = re.compile(r"^new_clients/|_samples$|^clients/ids$")
+_FIXED = re.compile(rf"^new_clients/|^{BASELINES}|_samples$|^clients/ids$")
 _ROUNDS = "rounds/"
 
 
@@ -47,7 +48,7 @@ class History:
     rounds: list[dict[str, Any]] = field(default_factory=list)
     """One a round: when it ended on the virtual clock, and what became of its clients."""
     fixed: dict[str, Any] = field(default_factory=dict)
-    """What is stored once: sample counts, and the held-out clients' scores."""
+    """What is stored once: sample counts, the held-out clients' scores, and a vertical run's baselines."""
     attributes: dict[str, Any] = field(default_factory=dict)
 
     @property

@@ -1,0 +1,160 @@
+"""Rows whose columns are divided among parties. The columns and the labels are separate objects, so
+that what is sent to a worker holds no label.
+"""
+
+import hashlib
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, Self, cast
+
+import numpy as np
+
+from flcore.data import encoders
+from flcore.data.bundle import Bundle
+from flcore.data.settings import DEFAULT_TRAIN_SHARE
+from flcore.data.spec import DataSpec, Split
+from flcore.data.splitting import held_out
+from flcore.errors import UsageError
+from flcore.training.streams import generator
+
+SPLITS: tuple[Split, ...] = ("train", "test")
+
+
+@dataclass(frozen=True, eq=False)
+class Columns:
+    """The engine's `FederatedData`, with the parties as its clients."""
+
+    name: str
+    spec: DataSpec
+    partition_hash: str
+    blocks: list[dict[Split, np.ndarray]]
+    """Each party's encoded rows. Nothing writes to them, so they are lent without a copy."""
+
+    @property
+    def num_clients(self) -> int:
+        return len(self.blocks)
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return tuple(block["train"].shape[1] for block in self.blocks)
+
+    def sizes(self, split: Split) -> np.ndarray:
+        return np.array([len(block.get(split, ())) for block in self.blocks])
+
+    def load(self, client: int, split: Split) -> tuple[np.ndarray, np.ndarray]:
+        return self.blocks[client][split], self.labels(client, split)
+
+    def labels(self, client: int, split: Split) -> np.ndarray:
+        """Zeros: a party has none."""
+        return np.zeros(len(self.blocks[client][split]), np.int64)
+
+    def files(self) -> dict[str, Path]:
+        return {}
+
+    def relocated(self, folder: Path) -> Self:
+        return self
+
+    def alone(self, party: int) -> Self:
+        return replace(self, blocks=[self.blocks[party]])
+
+    def pooled(self) -> Self:
+        return replace(self, blocks=[{s: np.hstack([block[s] for block in self.blocks]) for s in SPLITS}])
+
+
+@dataclass(frozen=True, eq=False)
+class Labels:
+    """The server's share: class numbers, or a regression's targets less `mean` and over `deviation`."""
+
+    values: dict[Split, np.ndarray]
+    classes: list[str] | None
+    mean: float = 0.0
+    deviation: float = 1.0
+
+
+class Holding(NamedTuple):
+    """One party's columns as they were read."""
+
+    x: np.ndarray
+    features: list[dict[str, Any]] | None = None
+    """A table's columns, as `columns.features` describes them. Without any, `x` is used as it is."""
+
+
+class Divided(NamedTuple):
+    columns: Columns
+    labels: Labels
+    preparation: list[dict[str, Any]]
+    """For each party, what its inputs are."""
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    name: str
+    holdings: list[Holding]
+    y: np.ndarray
+    classes: list[str] | None
+    """None for a regression."""
+    is_test: np.ndarray | None = None
+    """For data that comes divided. Otherwise each seed holds out other rows."""
+    pixels: dict[str, Any] = field(default_factory=dict)
+    """The `scale` and `offset` of `DataSpec`."""
+    train_share: float = DEFAULT_TRAIN_SHARE
+    shuffle_labels: bool = False
+
+    def divided(self, seed: int) -> Divided:
+        blocks, labels, preparation = self._encoded(seed)
+        width = sum(block["train"].shape[1] for block in blocks)
+        spec = DataSpec("vector", (width,), len(self.classes) if self.classes else 1, **self.pixels)
+        return Divided(Columns(self.name, spec, self._hash, blocks), labels, preparation)
+
+    @cached_property
+    def _hash(self) -> str:
+        """Of one seed's division, so that all seeds of an experiment share it and reports average them."""
+        blocks, labels, _ = self._encoded(0)
+        digest = hashlib.sha256(repr((self.pixels, labels.mean, labels.deviation)).encode())
+        for array in (each[split] for each in (*blocks, labels.values) for split in SPLITS):
+            digest.update(repr(array.shape).encode())
+            digest.update(array.tobytes())
+        return digest.hexdigest()[:16]
+
+    def _encoded(self, seed: int) -> tuple[list[dict[Split, np.ndarray]], Labels, list[dict[str, Any]]]:
+        y = generator((seed, "labels")).permutation(self.y) if self.shuffle_labels else self.y
+        is_test = self.is_test
+        if is_test is None:
+            strata = y if self.classes else np.zeros(len(y), np.int64)
+            is_test = held_out(strata, generator((seed, "split")).permutation(len(y)), self.train_share)
+        if not is_test.any():
+            raise UsageError(f"{self.name} has too few rows ({len(y)}) to hold any out. Give it more.")
+        rows: dict[Split, np.ndarray] = {"train": np.flatnonzero(~is_test), "test": np.flatnonzero(is_test)}
+        labels = Labels({split: y[which] for split, which in rows.items()}, self.classes)
+        if not self.classes:
+            mean, deviation = float(y[~is_test].mean()), float(y[~is_test].std()) or 1.0
+            scaled = {split: (values - mean) / deviation for split, values in labels.values.items()}
+            labels = Labels(scaled, None, mean, deviation)
+        blocks, preparation = zip(*(self._prepared(each, rows) for each in self.holdings), strict=True)
+        return list(blocks), labels, list(preparation)
+
+    def _prepared(
+        self, holding: Holding, rows: dict[Split, np.ndarray]
+    ) -> tuple[dict[Split, np.ndarray], dict[str, Any]]:
+        x, features = holding
+        if features is None:
+            flat = x.reshape(len(x), -1)
+            return {split: flat[which] for split, which in rows.items()}, {"shape": x.shape[1:]} | self.pixels
+        fitted = encoders._fit_table(x[rows["train"]], features).arrays
+        read = encoders.sample_reader(cast(Bundle, {"x": x}), cast(Bundle, fitted))
+        return {split: read(which) for split, which in rows.items()}, {"inputs": _described(features, fitted)}
+
+
+def _described(features: list[dict[str, Any]], fitted: dict[str, np.ndarray]) -> list[dict[str, Any]]:
+    inputs = [
+        {"column": features[column]["name"], "mean": mean, "deviation": deviation}
+        for column, mean, deviation in zip(
+            fitted["numeric"], fitted["mean"][0], fitted["deviation"][0], strict=True
+        )
+    ]
+    for column, code in fitted["indicators"]:
+        feature = features[int(column)]
+        value = None if np.isnan(code) else feature["categories"][int(code)]
+        inputs.append({"column": feature["name"], "equals": value})
+    return inputs

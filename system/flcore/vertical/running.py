@@ -1,0 +1,132 @@
+"""Running a vertical experiment and its baselines, each as a job of the one engine."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+from flcore import planning
+from flcore.config import Config
+from flcore.engine.job import Job
+from flcore.executors.devices import resolve_device
+from flcore.experiment import run_repeat
+from flcore.files import default_folder
+from flcore.names import unknown_name
+from flcore.results.console import Console
+from flcore.results.files import RunFiles
+from flcore.results.result import Result
+from flcore.training.shards import Shards
+from flcore.vertical import summary
+from flcore.vertical.data import Columns, Divided, Labels
+from flcore.vertical.network import architecture
+from flcore.vertical.protocol import VERTICAL
+from flcore.vertical.scoring import SplitEvaluator, scores_without_columns
+from flcore.vertical.settings import (
+    AS_IN_ANY_RUN,
+    GROUPS,
+    MOST_ROWS_AT_ONCE,
+    USUAL_BATCH,
+    Inputs,
+    SplitOptions,
+    Training,
+)
+from flcore.vertical.sources import read_rows
+
+PREPARATION_VERSION = 1
+
+
+def run_vertical(*, quiet: bool = False, **settings: Any) -> Result:
+    """Run one vertical experiment, or resume it, and return its result.
+
+    The settings are the long flags of `flcore vertical`. A flag that can be repeated takes a list, and
+    each entry of `party` may be a list of columns.
+    """
+    console = summary.BriefConsole(quiet)
+    known = [*AS_IN_ANY_RUN, *(name for group in GROUPS for name in group.fields())]
+    for name in settings.keys() - known:
+        raise unknown_name("setting", name, known)
+    if isinstance(parties := settings.get("party"), list | tuple):
+        settings["party"] = [
+            ",".join(map(str, each)) if isinstance(each, list | tuple) else each for each in parties
+        ]
+    inputs, options, training = Inputs.parse(settings), SplitOptions.parse(settings), Training.parse(settings)
+    cfg = _config(settings, training, console.once)
+    rows = read_rows(inputs, Path(str(cfg.data_dir)), console.once)
+    results = []
+    for repeat in range(cfg.prev, cfg.times):
+        data = rows.divided(cfg.seed + repeat)
+        count = len(data.labels.values["train"])
+        batch_size = min(count, training.batch_size or (count if count <= MOST_ROWS_AT_ONCE else USUAL_BATCH))
+        sized = cfg.replace(batch_size=batch_size)
+        result = _train(VERTICAL.name, data.columns, data.labels, sized, options, repeat, console)
+        trained = _baselines(data, sized, options, repeat, console) if training.baselines else {}
+        results.append(_completed(result, data, trained))
+        console.line(f"File path: {result.path}")
+    console.line(f"\n{summary.table(results)}")
+    results[-1].repeats = results
+    return results[-1]
+
+
+def _config(given: Mapping[str, Any], training: Training, tell: Callable[[str], None]) -> Config:
+    cfg = Config.parse({name: given.get(name) for name in AS_IN_ANY_RUN} | training.as_dict())
+    cfg = cfg.replace(executor=training.executor or ("pool" if (cfg.workers or 1) > 1 else "serial"))
+    if cfg.local_learning_rate is None:
+        cfg = cfg.replace(local_learning_rate=0.001 if cfg.optimizer == "adam" else 0.02)
+    planning._refuse_contradictions(cfg, VERTICAL)
+    data_dir, results_dir = (
+        str(Path(path).expanduser().absolute() if path else default_folder(name))
+        for path, name in ((cfg.data_dir, "dataset"), (cfg.results_dir, "results"))
+    )
+    return resolve_device(cfg, tell).replace(
+        data_dir=data_dir, results_dir=results_dir, embedding_rate_factor=1.0, validation_share=0.0
+    )
+
+
+def _train(
+    name: str,
+    columns: Columns,
+    labels: Labels,
+    cfg: Config,
+    options: SplitOptions,
+    repeat: int,
+    console: Console,
+) -> Result:
+    network = architecture(columns.widths, options)
+    cfg = cfg.replace(
+        algorithm=name, model=network.name, dataset=columns.name, num_clients=columns.num_clients
+    )
+    job = Job(cfg, replace(VERTICAL, name=name), options, network, Shards(columns), True, repeat)
+    return run_repeat(job, console, cast(Any, partial(SplitEvaluator, labels)))
+
+
+def _baselines(
+    data: Divided, cfg: Config, options: SplitOptions, repeat: int, console: Console
+) -> summary.Comparison:
+    """The same training with a single party, which holds one party's columns or everyone's."""
+    cfg = cfg.replace(executor="serial", workers=None, ray_address=None)
+    holders = {f"Party{party}": data.columns.alone(party) for party in range(data.columns.num_clients)}
+    scores = {}
+    for name, columns in (holders | {"Pooled": data.columns.pooled()}).items():
+        console.line(f"Baseline: {name}")
+        result = _train(name, columns, data.labels, cfg, options, repeat, summary.BriefConsole(quiet=True))
+        scores[name] = summary.headline(result.stored.rows[-1])
+    return scores
+
+
+def _completed(result: Result, data: Divided, trained: summary.Comparison) -> Result:
+    """With its baselines, and with what a user of its weights must know of their inputs and outputs."""
+    labels, files = data.labels, RunFiles(result.path)
+    guess = summary.headline(scores_without_columns(labels), prefix="")
+    output = (
+        {"classes": labels.classes}
+        if labels.classes
+        else {"mean": labels.mean, "deviation": labels.deviation}
+    )
+    preparation = {"format_version": PREPARATION_VERSION, "parties": data.preparation, "output": output}
+    with files.locked(), files.writing():
+        result = Result(result.path)
+        summary.store(result, {"Majority" if labels.classes else "Mean": guess} | trained)
+        files.save_export("preparation.json", json.dumps(preparation, indent=1))
+    return result

@@ -1,0 +1,94 @@
+"""Scoring the split network: the parties embed every row, and the server compares with its labels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flcore.engine import metrics
+from flcore.engine.evaluation import Evaluator, Scores
+from flcore.engine.federation import Federation
+from flcore.engine.tasks import Call
+from flcore.ops import Weights
+from flcore.vertical.data import SPLITS, Labels
+from flcore.vertical.network import TOP, bottom_of, forward
+from flcore.vertical.protocol import LabelHolder, loss_of
+
+
+class SplitEvaluator(Evaluator):
+    def __init__(self, labels: Labels, federation: Federation) -> None:
+        super().__init__(federation)
+        self.labels = labels
+        self.members = np.arange(1)  # The parties share their rows, so there is one score.
+        server = federation.server
+        assert isinstance(server, LabelHolder)
+        server.labels = {split: server.tensor(values) for split, values in labels.values.items()}
+
+    def majority_share(self) -> float:
+        return scores_without_columns(self.labels)["test_acc"]
+
+    def _members(self, is_final: bool, keep: Callable[[Any, Weights], None]) -> dict[str, Scores]:
+        federation, state = self.federation, self.federation.state
+        calls = [
+            Call(
+                hook="embed_all",
+                round=state.round,
+                cost=int(self._totals[party]),
+                client=party,
+                private=federation.message("send", party),
+                state=state.clients.get(party),
+            )
+            for party in range(federation.server.num_clients)
+        ]
+        outcomes, top = list(federation.run({}, calls, len(calls))), state.server["weights"]
+        device = federation.station.site.device
+        outputs = {
+            split: forward(top, torch.cat([each.reply[split].to(device) for each in outcomes], dim=1)).cpu()
+            for split in SPLITS
+        }
+        if is_final:
+            keep(None, _without(TOP, top))
+            for party, outcome in enumerate(outcomes):
+                assert outcome.state
+                keep(party, _without(bottom_of(party), outcome.state["weights"]))
+        scores = _measured(outputs["train"].double(), outputs["test"].double(), self.labels)
+        return {"": {name: np.array([value]) for name, value in scores.items()}}
+
+
+def scores_without_columns(labels: Labels) -> dict[str, float]:
+    """Of predicting the training rows' commonest class, or their mean, for every row."""
+    train, test = (labels.values[split] for split in SPLITS)
+    output = torch.zeros(1, dtype=torch.float64)
+    if labels.classes:
+        output = torch.from_numpy(np.bincount(train, minlength=len(labels.classes))).double().log()
+    return _measured(output.expand(len(train), -1), output.expand(len(test), -1), labels)
+
+
+def _measured(train: Tensor, test: Tensor, labels: Labels) -> dict[str, float]:
+    y_train, y = (torch.from_numpy(labels.values[split]) for split in SPLITS)
+    loss, sizes = loss_of(test, y), np.array([len(y)])
+    scores: dict[str, Any] = {"train_loss": loss_of(train, y_train), "test_loss": loss}
+    if labels.classes:
+        scores["test_acc"] = metrics.accuracies(test, y, sizes)
+        scores["test_balanced_acc"] = metrics.balanced_accuracies(test, y, sizes)
+        scores["test_auc"] = _macro_auc(test.log_softmax(dim=1), y)
+    else:
+        scores |= {"test_acc": np.nan, "test_auc": np.nan}
+        scores |= {"test_rmse": loss.sqrt() * labels.deviation, "test_r2": 1 - loss / y.var(correction=0)}
+    return {name: float(value) for name, value in scores.items()}
+
+
+def _macro_auc(scores: Tensor, y: Tensor) -> Tensor:
+    """Each class against the rest. A micro average would give a constant guess far more than 0.5."""
+    aucs = []
+    for label in y.unique():
+        own, others = scores[y == label, label], scores[y != label, label].sort().values
+        below_twice = torch.searchsorted(others, own) + torch.searchsorted(others, own, right=True)
+        aucs.append(below_twice.double().mean() / (2 * len(others)))
+    return torch.stack(aucs).mean()
+
+
+def _without(prefix: str, weights: Weights) -> Weights:
+    return {name.removeprefix(prefix): tensor for name, tensor in weights.items()}

@@ -1,0 +1,82 @@
+"""A vertical result beside its baselines, in the file and on the console."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from flcore.results.console import Console
+from flcore.results.history import BASELINES
+from flcore.results.result import Result
+from flcore.vertical.settings import AS_IN_ANY_RUN, GROUPS
+
+Comparison = dict[str, dict[str, float]]
+"""Final scores, by what was trained and then by measure."""
+
+_OF_CLASSES = {"test_acc": "Accuracy", "test_auc": "AUC"}
+_OF_QUANTITIES = {"test_rmse": "RMSE", "test_r2": "R2"}
+
+
+class BriefConsole(Console):
+    """A line an evaluation, as there are many rounds of a few milliseconds each."""
+
+    def settings(self, values: Mapping[str, Any]) -> None:
+        read = {*AS_IN_ANY_RUN, *(name for group in GROUPS for name in group.fields())}
+        super().settings({name: value for name, value in values.items() if name in read})
+
+    def round_time(self, seconds: float) -> None:
+        pass
+
+    def evaluation(self, row: Mapping[str, Any], personal: bool) -> None:
+        scores = ", ".join(f"{_headings(row)[name]} {value:.4f}" for name, value in headline(row).items())
+        self.line(f"Round {row['round']}: training loss {row['rs_train_loss']:.4f}; held out: {scores}")
+
+
+def headline(row: Mapping[str, Any], prefix: str = "rs_") -> dict[str, float]:
+    return {name: float(row[prefix + name]) for name in _headings(row)}
+
+
+def _headings(scores: Mapping[str, Any]) -> dict[str, str]:
+    return _OF_QUANTITIES if any(name.endswith("test_r2") for name in scores) else _OF_CLASSES
+
+
+def store(result: Result, baselines: Comparison) -> None:
+    """Call it with the run's files locked."""
+    entries = {
+        f"{BASELINES}{name}/{measure}": value
+        for name, scores in baselines.items()
+        for measure, value in scores.items()
+    }
+    if not entries.items() <= result.stored.fixed.items():
+        result.stored.fixed |= entries
+        result.stored.write(result.path)
+
+
+def comparison(result: Result) -> Comparison:
+    """The final held-out scores of a vertical run, and of the baselines stored with it."""
+    found = {result.config["algorithm"]: headline(result.stored.rows[-1])}
+    for key in sorted(result.stored.fixed, key=_with_numbers_in_order):
+        if key.startswith(BASELINES):
+            _, name, measure = key.split("/")
+            found.setdefault(name, {})[measure] = float(result.stored.fixed[key])
+    return found
+
+
+def table(results: Sequence[Result]) -> str:
+    repeats = [comparison(result) for result in results]
+    headings = _headings(results[0].stored.rows[-1])
+    title = "Held-out rows" + f", mean and standard deviation over {len(repeats)} seeds" * (len(repeats) > 1)
+    lines = [title, " " * 10 + "".join(f"{heading:>20}" for heading in headings.values())]
+    for name in (name for name in repeats[0] if all(name in each for each in repeats)):
+        cells = (_cell([each[name][measure] for each in repeats]) for measure in headings)
+        lines.append(f"{name:10}" + "".join(f"{cell:>20}" for cell in cells))
+    return "\n".join(lines)
+
+
+def _cell(values: list[float]) -> str:
+    return f"{np.mean(values):.4f}" + (f" ({np.std(values, ddof=1):.4f})" if len(values) > 1 else "")
+
+
+def _with_numbers_in_order(name: str) -> str:
+    return re.sub(r"\d+", lambda number: number.group().zfill(9), name)

@@ -1,0 +1,192 @@
+"""The user's tables: which party holds which column, and which rows of different files belong together."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from flcore.data import columns
+from flcore.data.samples import Say, first_few
+from flcore.data.tables import Table, column_key, read_table
+from flcore.errors import UsageError
+from flcore.names import unknown_name
+from flcore.vertical.data import Holding, Rows
+from flcore.vertical.settings import USUAL_PARTIES, Inputs
+
+Share = tuple[Table, list[str]]
+"""A party's columns, and the table that has them."""
+
+
+def even_shares(count: int, parties: int | None, name: str) -> list[slice]:
+    parties = parties or min(USUAL_PARTIES, max(count, 1))
+    if parties > count:
+        raise UsageError(f"{name} has {count} columns, too few for {parties} parties. Lower --parties.")
+    return [slice(*ends) for ends in pairwise(count * party // parties for party in range(parties + 1))]
+
+
+def from_tables(inputs: Inputs, say: Say) -> Rows:
+    assert inputs.raw
+    if not inputs.label:
+        raise UsageError("--raw needs --label COLUMN, the column to predict.")
+    if inputs.party_file and not inputs.id:
+        raise UsageError("--party-file needs --id COLUMN, which says what rows belong together.")
+    if inputs.parties and (inputs.party or inputs.party_file):
+        raise UsageError("--parties shares the columns out by itself. Leave it out, or name no party.")
+    main = _read(inputs.raw, inputs.label, inputs)
+    files = [_read(path, inputs.id, inputs) for path in inputs.party_file]
+    if inputs.id:
+        for table in files:
+            _check_same_ids(main, table, inputs.id)
+        main, *files = (_in_id_order(table, inputs.id) for table in (main, *files))
+    categorical = _keys(inputs.categorical, [main, *files])
+    shares = _shares(main, files, inputs)
+    label = main.names[main.find(inputs.label)]
+    # A file's numbers share one decimal mark, which any of its columns may show.
+    in_use = [(main, [label]), *shares]
+    marks = {
+        id(table): inputs.decimal
+        or columns.decimal_mark(table, [name for each, names in in_use if each is table for name in names])
+        for table in (main, *files)
+    }
+    y, classes = _labels(main, label, marks[id(main)], inputs.task, column_key(label) in categorical, say)
+    holdings = [
+        _holding(party, share, categorical, marks[id(share[0])], say) for party, share in enumerate(shares)
+    ]
+    return Rows(Path(inputs.raw).name.split(".")[0] or "Table", holdings, y, classes)
+
+
+def _read(path: str, known_column: str | None, inputs: Inputs) -> Table:
+    file = Path(path).expanduser()
+    if not file.is_file():
+        raise UsageError(f"There is no file {file}. Name a CSV, xlsx or Parquet file.")
+    return read_table([file], None if inputs.no_header else known_column)
+
+
+def _listed(entry: str, known: Iterable[str]) -> list[str]:
+    """Names with commas between, unless the whole is one column's name."""
+    if column_key(entry) in map(column_key, known):
+        return [entry]
+    return [name.strip() for name in entry.split(",") if name.strip()]
+
+
+def _keys(entries: Sequence[str], tables: Sequence[Table]) -> set[str]:
+    known = [name for table in tables for name in table.names]
+    names = [name for entry in entries for name in _listed(entry, known)]
+    for name in names:
+        if column_key(name) not in map(column_key, known):
+            raise unknown_name("column", name, known)
+    return set(map(column_key, names))
+
+
+def _shares(main: Table, files: list[Table], inputs: Inputs) -> list[Share]:
+    assert inputs.label
+    roles = dict.fromkeys(_keys(inputs.ignore, [main, *files]), "named by --ignore")
+    if inputs.id:
+        roles[column_key(inputs.id)] = "the --id"
+    unused = set(roles)
+    if column_key(inputs.label) == column_key(inputs.id or ""):
+        raise UsageError(f"Column {inputs.label!r} cannot be both --label and --id. Change one.")
+    roles[column_key(inputs.label)] = "the label, which only the server may hold"
+    shares = [
+        (main, [main.names[main.find(name)] for name in _listed(entry, main.names)]) for entry in inputs.party
+    ]
+    shares += [(table, [name for name in table.names if column_key(name) not in unused]) for table in files]
+    if not shares:
+        rest = [name for name in main.names if column_key(name) not in roles]
+        shares = [(main, rest[share]) for share in even_shares(len(rest), inputs.parties, str(inputs.raw))]
+    for party, (table, names) in enumerate(shares):
+        if not names:
+            raise UsageError(f"Party {party} has no columns in {table.places[0][0]}. Give it at least one.")
+        for name in names:
+            # Files without a header all have a column 2.
+            key = f"{party}/{name}" if inputs.no_header and table is not main else column_key(name)
+            if key in roles:
+                raise UsageError(
+                    f"{table.places[0][0]}: column {name!r} is given to party {party}, but it is "
+                    f"{roles[key]}. Take it from one of them, or rename it if they are different columns."
+                )
+            roles[key] = f"already held by party {party}"
+    return shares
+
+
+def _holding(party: int, share: Share, categorical: set[str], decimal: str, say: Say) -> Holding:
+    # Sorted, so that the order of the columns does not matter.
+    table, names = share[0], sorted(share[1], key=column_key)
+    forced = [name for name in names if column_key(name) in categorical]
+
+    def tell(text: str) -> None:
+        say(f"Party {party}. {text.replace(' and --text', '')}")
+
+    try:
+        return Holding(*columns.features(table, names, forced, decimal, tell))
+    except UsageError as error:
+        if not str(error).endswith("--text."):
+            raise
+        raise UsageError(
+            f"Party {party} has no usable column among {first_few(names)}. Give it one that holds numbers "
+            "or categories, or name one with --categorical."
+        ) from None
+
+
+def _labels(
+    table: Table, name: str, decimal: str, task: str, is_categorical: bool, say: Say
+) -> tuple[np.ndarray, list[str] | None]:
+    columns.require_filled(
+        table, name, columns.NO_NUMBER if task == "regression" else columns.MISSING, "label"
+    )
+    if task == "regression":
+        values = columns.numbers(table, name, decimal)
+        if values is None or values.min() == values.max():
+            raise UsageError(
+                f"{table.places[0][0]}: column {name!r} must hold numbers that vary, for --task regression. "
+                "Choose another --label, or leave --task out."
+            )
+        return values, None
+    try:
+        codes, classes = columns.labels(table, name, decimal, say, any_value=is_categorical)
+    except UsageError as error:
+        raise UsageError(f"{error} To predict a quantity, give --task regression.") from None
+    say(f"Classes: {first_few(classes)}")
+    return codes, classes
+
+
+def _row_of_id(table: Table, column: str) -> dict[str, int]:
+    columns.require_filled(table, column, columns.MISSING - {"na"}, "id")  # NA is a country's code, too.
+    rows: dict[str, int] = {}
+    for row, cell in enumerate(table[column]):
+        if rows.setdefault(cell, row) != row:
+            first = table.places[rows[cell]][1]
+            raise table.fault(row, column, f"the id {cell!r} is also in row {first}. Keep one row for an id.")
+    return rows
+
+
+def _in_id_order(table: Table, column: str) -> Table:
+    order = [row for _, row in sorted(_row_of_id(table, column).items())]
+    return replace(
+        table,
+        columns=[[cells[row] for row in order] for cells in table.columns],
+        places=[table.places[row] for row in order],
+    )
+
+
+def _check_same_ids(one: Table, other: Table, column: str) -> None:
+    """Ids are taken as written, since `7` and `007` may be two people. A near miss is pointed out."""
+    ids = _row_of_id(one, column), _row_of_id(other, column)
+    for table, own, lacking, theirs in ((one, ids[0], other, ids[1]), (other, ids[1], one, ids[0])):
+        if absent := [each for each in own if each not in theirs]:
+            path = lacking.places[0][0]
+            spellings = {_loosely(each): each for each in theirs if each not in own}
+            if near := next((each for each in absent if _loosely(each) in spellings), None):
+                cause = f"the id {near!r} is spelt {spellings[_loosely(near)]!r} in {path}. Spell it one way."
+                raise table.fault(own[near], column, cause)
+            raise UsageError(
+                f"{path} lacks {len(absent):,} of the ids in {table.places[0][0]}: "
+                f"{first_few(list(map(repr, absent)), 5)}. Add those rows, or remove them from every file."
+            )
+
+
+def _loosely(id: str) -> str:
+    return re.sub(r"(?<!\d)0+(?=\d)|\.0*$", "", column_key(id).replace(",", ""))
