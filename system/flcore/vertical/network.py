@@ -11,16 +11,6 @@ from flcore.api import DataSpec, Model, Weights
 from flcore.models import Architecture, ModelOptions
 from flcore.vertical.settings import SplitOptions
 
-TOP = "head."
-
-
-def bottom_of(party: int) -> str:
-    return f"base.parties.{party}."
-
-
-def piece(weights: Weights, prefix: str) -> dict[str, Tensor]:
-    return {name: tensor for name, tensor in weights.items() if name.startswith(prefix)}
-
 
 def perceptron(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
     if not hidden:
@@ -28,10 +18,51 @@ def perceptron(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
 
 
-def forward(weights: Weights, x: Tensor) -> Tensor:
-    """The `perceptron` with these weights. Loading them into a module would cost as much as a small step."""
-    *hidden, weight, bias = weights.values()
-    return functional.linear(functional.linear(x, *hidden).relu_() if hidden else x, weight, bias)
+class Piece:
+    """One side's `perceptron`, as functions of a single vector of weights.
+
+    With a module and autograd, bookkeeping would take several times as long as a small step's arithmetic.
+    """
+
+    def __init__(self, joined: Weights, party: int | None) -> None:
+        """`party` is None for the top model."""
+        prefix = "head." if party is None else f"base.parties.{party}."
+        self._initial = {
+            name.removeprefix(prefix): t for name, t in joined.items() if name.startswith(prefix)
+        }
+        self._sizes = [tensor.numel() for tensor in self._initial.values()]
+
+    def initial(self) -> Tensor:
+        return nn.utils.parameters_to_vector(self._initial.values())
+
+    def state_dict(self, weights: Tensor) -> Weights:
+        return {
+            name: tensor.clone() for name, tensor in zip(self._initial, self._layers(weights), strict=True)
+        }
+
+    def forward(self, weights: Tensor, x: Tensor) -> Tensor:
+        *first, weight, bias = self._layers(weights)
+        return functional.linear(_hidden(first, x), weight, bias)
+
+    def backward(
+        self, weights: Tensor, x: Tensor, gradient: Tensor, to_inputs: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        """From the outputs' gradient to that of the weights and, if asked, to that of `x`."""
+        *first, weight, _ = self._layers(weights)
+        hidden = _hidden(first, x)
+        parts = [gradient.T.mm(hidden).view(-1), gradient.sum(0)]
+        if first:
+            gradient, weight = gradient.mm(weight).mul_(hidden.sign_()), first[0]
+            parts[:0] = gradient.T.mm(x).view(-1), gradient.sum(0)
+        return torch.cat(parts), gradient.mm(weight) if to_inputs else None
+
+    def _layers(self, weights: Tensor) -> list[Tensor]:
+        parts = weights.split_with_sizes(self._sizes)
+        return [part.view_as(like) for part, like in zip(parts, self._initial.values(), strict=True)]
+
+
+def _hidden(layer: list[Tensor], x: Tensor) -> Tensor:
+    return functional.linear(x, *layer).relu_() if layer else x
 
 
 class Bottoms(nn.Module):

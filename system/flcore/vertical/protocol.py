@@ -4,19 +4,21 @@ A round's gradients travel with the next round's request, so that a round is one
 them before it does anything else, which makes every step that of the joined network.
 """
 
-from collections.abc import Iterable, Sequence
-from functools import lru_cache
+import math
+from collections.abc import Iterable
+from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from flcore import ops
 from flcore.api import Client, Message, Method, Party, Reply, Samples, Server
 from flcore.data.spec import Split
+from flcore.engine.divergence import diverged
 from flcore.training.optimizers import OPTIMIZERS, Adam
 from flcore.training.streams import generator
-from flcore.vertical.network import TOP, bottom_of, forward, piece
+from flcore.vertical.network import Piece
 from flcore.vertical.settings import SplitOptions
 
 _SCORING_BATCH = 1024
@@ -26,8 +28,12 @@ class LabelHolder(Server):
     labels: dict[Split, Tensor]
     """Handed over in the server's process, since workers are sent all that is in the job."""
 
+    @cached_property
+    def top(self) -> Piece:
+        return Piece(self.initial, None)
+
     def setup(self) -> None:
-        self.state.weights, self.state.history = piece(self.initial, TOP), []
+        self.state.weights, self.state.history = self.top.initial(), []
         self.state.gradients = [None] * self.num_clients
 
     def broadcast(self) -> Message:
@@ -38,14 +44,16 @@ class LabelHolder(Server):
 
     def aggregate(self, replies: Iterable[Reply]) -> None:
         in_party_order = sorted(replies, key=lambda reply: reply.client)
-        embeddings = torch.cat([reply["embeddings"] for reply in in_party_order], dim=1).requires_grad_()
-        rows, top = self._rows(), _trainable(self)
-        with torch.enable_grad():
-            y = self.labels["train"] if rows is None else self.labels["train"][rows]
-            loss = loss_of(forward(top, embeddings), y)
-        down, *gradients = torch.autograd.grad(loss, [embeddings, *top.values()])
-        self.state.gradients = list(down.chunk(self.num_clients, dim=1))
-        _step(self, gradients, self.round)
+        embeddings = torch.cat([reply["embeddings"] for reply in in_party_order], dim=1)
+        weights, rows = self.state.weights, self._rows()
+        y = self.labels["train"] if rows is None else self.labels["train"][rows]
+        error = _loss_gradient(self.top.forward(weights, embeddings), y)
+        own, down = self.top.backward(weights, embeddings, error, to_inputs=True)
+        assert down is not None
+        if not math.isfinite(total := float(own.sum())):
+            raise diverged(self.round + 1, "the top model's gradient", total)
+        self.state.gradients = [part.contiguous() for part in down.chunk(self.num_clients, dim=1)]
+        _step(self, own, self.round)
 
     def _rows(self) -> Tensor | None:
         """This round's batch; None stands for all rows."""
@@ -57,15 +65,18 @@ class LabelHolder(Server):
 
 
 class ColumnHolder(Client):
+    @cached_property
+    def bottom(self) -> Piece:
+        return Piece(self.initial, self.id)
+
     def setup(self) -> None:
-        self.state.weights, self.state.history = piece(self.initial, bottom_of(self.id)), []
-        self.state.rows = None
+        self.state.weights, self.state.history, self.state.rows = self.bottom.initial(), [], None
 
     def train(self, msg: Message) -> Message:
         self._learn(msg["gradient"])
         self.state.rows = msg["rows"]
         self._workspace.steps += 1
-        return {"embeddings": forward(self.state.weights, self._batch())}
+        return {"embeddings": self.bottom.forward(self.state.weights, self._batch())}
 
     def embed_all(self, msg: Message) -> Message:
         """For scoring, after which changes to the state are dropped."""
@@ -74,27 +85,32 @@ class ColumnHolder(Client):
         return {"train": self._embedded(self.data), "test": self._embedded(test)}
 
     def _learn(self, gradient: Tensor | None) -> None:
-        """Finish the last round's step. Its forward pass is repeated, as a graph cannot outlive a call."""
+        """Finish the last round's step."""
         if gradient is not None:
-            bottom = _trainable(self)
-            # Given a gradient to start from, autograd would first import its symbolic shapes, for a second.
-            pulled_back = (forward(bottom, self._batch()) * gradient).sum()
-            _step(self, torch.autograd.grad(pulled_back, list(bottom.values())), self.round - 1)
+            own, _ = self.bottom.backward(self.state.weights, self._batch(), gradient)
+            _step(self, own, self.round - 1)
 
     def _batch(self) -> Tensor:
-        rows = None if self.state.rows is None else self.state.rows.cpu().numpy()
+        return self._all_rows if self.state.rows is None else self._decoded(self.state.rows.cpu().numpy())
+
+    @cached_property
+    def _all_rows(self) -> Tensor:
+        return self._decoded(None)
+
+    def _decoded(self, rows: np.ndarray | None) -> Tensor:
         (chunk,) = self.data.chunks(rows, self.cfg.batch_size)
         return chunk.rows.x
 
     def _embedded(self, data: Samples) -> Tensor:
         batches = (batch for chunk in data.chunks(None, _SCORING_BATCH) for batch in chunk.batches())
-        return torch.cat([forward(self.state.weights, batch.x) for batch in batches])
+        return torch.cat([self.bottom.forward(self.state.weights, batch.x) for batch in batches])
 
 
-def loss_of(outputs: Tensor, y: Tensor) -> Tensor:
+def _loss_gradient(outputs: Tensor, y: Tensor) -> Tensor:
+    """Of the mean squared error, or of the mean cross-entropy."""
     if y.is_floating_point():
-        return functional.mse_loss(outputs.squeeze(1), y)
-    return functional.cross_entropy(outputs, y)
+        return (outputs - y[:, None]) * (2 / len(y))
+    return (outputs.softmax(dim=1) - ops.one_hot(y, outputs.shape[1], outputs.dtype)) / len(y)
 
 
 @lru_cache(maxsize=1)
@@ -102,24 +118,19 @@ def _shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
     return generator((seed, "rows", epoch)).permutation(count)
 
 
-def _trainable(side: Party) -> dict[str, Tensor]:
-    return {name: tensor.detach().requires_grad_() for name, tensor in side.state.weights.items()}
-
-
-def _step(side: Party, gradients: Sequence[Tensor], round: int) -> None:
+def _step(side: Party, gradient: Tensor, round: int) -> None:
     """Update one side's weights. Unlike in horizontal runs, the optimizer's history outlives the round."""
     cfg, state = side.cfg, side.state
-    state.weights = {name: tensor.clone() for name, tensor in state.weights.items()}
-    optimizer = OPTIMIZERS[str(cfg.optimizer)](list(state.weights.values()))
-    for slot, before in zip(optimizer.history, state.history, strict=False):
-        torch._foreach_copy_(slot, before)
+    state.weights = state.weights.clone()
+    optimizer = OPTIMIZERS[str(cfg.optimizer)]([state.weights])
+    for (slot,), before in zip(optimizer.history, state.history, strict=False):
+        slot.copy_(before)
     if isinstance(optimizer, Adam):
         optimizer.steps += round
     assert cfg.local_learning_rate is not None
     rate = cfg.local_learning_rate * (cfg.learning_rate_decay_gamma**round if cfg.learning_rate_decay else 1)
-    decayed = torch._foreach_add(list(gradients), optimizer.parameters, alpha=side.options.weight_decay)
-    optimizer.step(list(decayed), rate)
-    state.history = optimizer.history
+    optimizer.step([gradient.add_(state.weights, alpha=side.options.weight_decay)], rate)
+    state.history = [slot for (slot,) in optimizer.history]
 
 
 VERTICAL = Method("Vertical", LabelHolder, ColumnHolder, SplitOptions)

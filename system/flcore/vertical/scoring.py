@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from flcore.engine import metrics
 from flcore.engine.evaluation import Evaluator, Scores
@@ -13,8 +14,8 @@ from flcore.engine.federation import Federation
 from flcore.engine.tasks import Call
 from flcore.ops import Weights
 from flcore.vertical.data import SPLITS, Labels
-from flcore.vertical.network import TOP, bottom_of, forward
-from flcore.vertical.protocol import LabelHolder, loss_of
+from flcore.vertical.network import Piece
+from flcore.vertical.protocol import LabelHolder
 
 
 class SplitEvaluator(Evaluator):
@@ -24,6 +25,7 @@ class SplitEvaluator(Evaluator):
         self.members = np.arange(1)  # The parties share their rows, so there is one score.
         server = federation.server
         assert isinstance(server, LabelHolder)
+        self._top = server.top
         server.labels = {split: server.tensor(values) for split, values in labels.values.items()}
 
     def majority_share(self) -> float:
@@ -42,18 +44,17 @@ class SplitEvaluator(Evaluator):
             )
             for party in range(federation.server.num_clients)
         ]
-        outcomes, top = list(federation.run({}, calls, len(calls))), state.server["weights"]
-        device = federation.station.site.device
-        outputs = {
-            split: forward(top, torch.cat([each.reply[split].to(device) for each in outcomes], dim=1)).cpu()
-            for split in SPLITS
-        }
+        outcomes, weights = list(federation.run({}, calls, len(calls))), state.server["weights"]
+        embeddings = (
+            torch.cat([each.reply[s].to(weights.device) for each in outcomes], dim=1) for s in SPLITS
+        )
+        train, test = (self._top.forward(weights, each).cpu().double() for each in embeddings)
         if is_final:
-            keep(None, _without(TOP, top))
+            keep(None, self._top.state_dict(weights))
             for party, outcome in enumerate(outcomes):
                 assert outcome.state
-                keep(party, _without(bottom_of(party), outcome.state["weights"]))
-        scores = _measured(outputs["train"].double(), outputs["test"].double(), self.labels)
+                keep(party, Piece(federation.server.initial, party).state_dict(outcome.state["weights"]))
+        scores = _measured(train, test, self.labels)
         return {"": {name: np.array([value]) for name, value in scores.items()}}
 
 
@@ -68,8 +69,8 @@ def scores_without_columns(labels: Labels) -> dict[str, float]:
 
 def _measured(train: Tensor, test: Tensor, labels: Labels) -> dict[str, float]:
     y_train, y = (torch.from_numpy(labels.values[split]) for split in SPLITS)
-    loss, sizes = loss_of(test, y), np.array([len(y)])
-    scores: dict[str, Any] = {"train_loss": loss_of(train, y_train), "test_loss": loss}
+    loss, sizes = _loss(test, y), np.array([len(y)])
+    scores: dict[str, Any] = {"train_loss": _loss(train, y_train), "test_loss": loss}
     if labels.classes:
         scores["test_acc"] = metrics.accuracies(test, y, sizes)
         scores["test_balanced_acc"] = metrics.balanced_accuracies(test, y, sizes)
@@ -90,5 +91,7 @@ def _macro_auc(scores: Tensor, y: Tensor) -> Tensor:
     return torch.stack(aucs).mean()
 
 
-def _without(prefix: str, weights: Weights) -> Weights:
-    return {name.removeprefix(prefix): tensor for name, tensor in weights.items()}
+def _loss(outputs: Tensor, y: Tensor) -> Tensor:
+    if y.is_floating_point():
+        return functional.mse_loss(outputs.squeeze(1), y)
+    return functional.cross_entropy(outputs, y)
