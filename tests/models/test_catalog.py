@@ -13,6 +13,7 @@ from flcore.data.spec import DataSpec
 from flcore.errors import UsageError
 from flcore.models import MODELS, ModelOptions, build_model, find_architecture, place
 from flcore.models.layers.conv import ConvPoolReLU
+from flcore.models.layers.fused import FusedSequential
 
 MNIST = DataSpec("image", (1, 28, 28), 10)
 CIFAR = DataSpec("image", (3, 32, 32), 10)
@@ -108,6 +109,7 @@ def plain_layers(base, x):
 )
 def test_a_fused_base_is_its_layers(assert_same_function, name, shape, frozen):
     base = place(build(name, DataSpec("image", shape, 2)), "cpu", torch.float64).base
+    base = FusedSequential(*base)
     x = torch.randn(3, *shape, dtype=torch.float64, requires_grad=frozen == (1, 3))
     for index in frozen:
         base[index].requires_grad_(False)

@@ -19,7 +19,8 @@ def _two_convolutions(spec: DataSpec, filters: tuple[int, int], hidden: tuple[in
     scoring_batch = max(10, min(100, 100_000 // (height * width)))  # Keeps the first layer's output in cache.
     for _ in filters:
         height, width = ((side + 2 * padding - 4) // 2 for side in (height, width))
-    base = FusedSequential(
+    # With few filters every kernel is PyTorch's, and its own autograd calls them faster than Python can.
+    base = (FusedSequential if filters[0] >= 32 else nn.Sequential)(
         ConvPoolReLU(channels, filters[0], 5, padding),
         ConvPoolReLU(*filters, 5, padding),
         nn.Flatten(),

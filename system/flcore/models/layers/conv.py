@@ -90,10 +90,13 @@ class ConvPoolReLU(Conv2d):
     def forward(self, x: Tensor) -> Tensor:
         if not self.may_use_products(x):
             return functional.max_pool2d(super().forward(x), 2).relu()
-        if torch.is_grad_enabled():
-            return stages.run([self.stage], x, [self.weight, self.bias])
-        assert self.bias is not None
-        return self.stage.score(x, self.weight, self.bias)
+        stage, weight, bias = self.stage, self.weight, self.bias
+        assert bias is not None
+        if not torch.is_grad_enabled():
+            return stage.score(x, weight, bias)
+        if self._algorithm(x, not x.requires_grad):
+            return stages.run([stage], x, [weight, bias])
+        return stage.plainly(x, weight, bias)
 
     def _algorithm(self, x: Tensor, is_first_in_training: bool) -> ModuleType | None:
         if self.in_channels == 1:  # oneDNN's backward pass is slow with one input channel.
