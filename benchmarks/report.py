@@ -16,6 +16,7 @@ from workloads import SYSTEM
 import flcore
 
 SEEDS = 5
+_COUNTERS = ("round", "virtual_time")
 
 
 def make_files(folder: Path, count: int, partitions: int, evaluations: int) -> None:
@@ -45,7 +46,7 @@ def make_files(folder: Path, count: int, partitions: int, evaluations: int) -> N
                     noise = rng.normal(0, 0.01, (evaluations, *np.shape(value)))
                     file[name] = np.multiply.outer(rise, np.ones_like(value)) + noise
                 else:
-                    file[name] = np.multiply.outer(rounds, value) * (1 if name == "round" else method + 1)
+                    file[name] = np.multiply.outer(rounds, value) * (1 if name in _COUNTERS else method + 1)
 
 
 def main() -> None:

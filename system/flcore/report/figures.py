@@ -61,8 +61,14 @@ def figures(comparison: Comparison, drawing: Drawing) -> Iterator[tuple[str, Fig
     """Those that the files hold the data for, by name."""
     rows = featured(comparison, drawing.lines)
     lines = {row: bands(row.line, _MOST_POINTS) for row in rows}
+    # Where nothing is simulated the clock just counts rounds, and its figure would be a copy.
+    counts_rounds = "round" in drawing.x and all(
+        np.array_equal(each["virtual_time"].mean, each["round"].mean)
+        for each in lines.values()
+        if "virtual_time" in each
+    )
     for y in drawing.y:
-        for x in drawing.x:
+        for x in (x for x in drawing.x if not (x == "virtual_time" and counts_rounds)):
             if any(x in each and y in each and each[x].mean.any() for each in lines.values()):
                 yield f"{y}-{x}", _curves(comparison, lines, x, y)
     scored = [row for row in comparison.rows if row.accuracy]

@@ -13,7 +13,7 @@ from flcore.report.runs import Run
 Settings = Mapping[str, Any]
 
 _SHORT = {"local_learning_rate": "lr", "global_rounds": "rounds", "batch_size": "batch"}
-_LAST_RESORT = ("partition", "method_code", "model_code", "folder")
+_LAST_RESORT = ("partition", "method_code", "model_code", "profiles_hash", "folder")
 """Named only where nothing more readable tells two groups apart."""
 
 

@@ -31,7 +31,7 @@ class Quantity:
 COSTS = {
     "round": Quantity("round", "Round"),
     "seconds": Quantity("seconds", "Wall time, s"),
-    "virtual_time": Quantity("virtual_time", "Simulated time, s"),
+    "virtual_time": Quantity("virtual_time", "Simulated time, ticks"),
     "bytes": Quantity("bytes", "Traffic, MB", 1e-6),
     "steps": Quantity("steps", "Steps"),
 }

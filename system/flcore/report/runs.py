@@ -150,6 +150,7 @@ def _settings(config: dict[str, Any], attributes: h5py.AttributeManager) -> dict
         "partition": str(attributes.get("partition_hash", ""))[:8] or None,
         "method_code": str(identity.get("the method's code", ""))[:8] or None,
         "model_code": str(identity.get("the model's code", ""))[:8] or None,
+        "profiles_hash": str(identity.get("profiles") or "")[:8] or None,
         "stage": "tuning" if str(config.get("goal")).startswith(TRIAL_GOAL) else None,
     }
     return {

@@ -88,7 +88,7 @@ def _identity(path: Path) -> tuple[Any, ...] | None:
         settings = read_run(path).settings
     except UsageError:
         return None
-    return tuple(settings.get(name) for name in ("partition", "method_code", "model_code"))
+    return tuple(settings.get(name) for name in ("partition", "profiles_hash", "method_code", "model_code"))
 
 
 def _written_at(path: Path) -> int | None:
