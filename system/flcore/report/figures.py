@@ -138,7 +138,7 @@ def _curves(comparison: Comparison, lines: dict[Row, dict[str, Band]], x: str, y
             labels.append(label_of(row.line))
             ends.append(cost[-1])
         else:
-            handles.append(axes.axhline(score.mean[-1], **style | {"linestyle": ":"}))
+            handles.append(axes.axhline(score.mean[-1], color=_colour(place), linewidth=1.3, linestyle=":"))
             labels.append(f"{label_of(row.line)}, final, at no cost")
     if x != "round" and max(ends) > _LOGARITHMIC_FROM * min(ends):
         _logarithmic(axes)

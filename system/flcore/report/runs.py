@@ -9,6 +9,7 @@ from typing import Any
 
 import h5py
 import numpy as np
+from joblib import Parallel, cpu_count, delayed
 
 from flcore.config import Files, Hardware, Inert
 from flcore.errors import UsageError
@@ -17,6 +18,8 @@ from flcore.results.history import FORMAT_VERSION
 TRIAL_GOAL = "tuning-"
 """How the `-go` of a sweep's tuning trial starts."""
 
+_FILES_A_PROCESS = 250
+"""Fewer are read before another process has started."""
 _SERIES = (
     *("round", "round_seconds", "virtual_time", "steps", "bytes_up", "bytes_down", "epsilon"),
     *("rs_test_acc", "rs_val_acc", "rs_test_balanced_acc", "rs_test_auc", "rs_train_loss"),
@@ -57,13 +60,19 @@ def chosen_on_validation(series: dict[str, np.ndarray]) -> int | None:
 
 
 def read_runs(paths: Iterable[Path], at: str, warn: Callable[[str], None]) -> list[Run]:
-    runs = []
-    for path in dict.fromkeys(_files(paths)):
-        try:
-            runs.append(read_run(path, at))
-        except UsageError as error:
-            warn(f"Skipped {error}")
-    return runs
+    files = list(dict.fromkeys(_files(paths)))
+    processes = max(1, min(cpu_count(), len(files) // _FILES_A_PROCESS))
+    found = Parallel(processes, batch_size=50)(delayed(_run_or_reason)(path, at) for path in files)
+    for reason in (each for each in found if isinstance(each, str)):
+        warn(f"Skipped {reason}")
+    return [each for each in found if isinstance(each, Run)]
+
+
+def _run_or_reason(path: Path, at: str) -> Run | str:
+    try:
+        return read_run(path, at)
+    except UsageError as error:
+        return str(error)
 
 
 def _files(paths: Iterable[Path]) -> Iterator[Path]:
