@@ -89,6 +89,58 @@ class Simulation(Options):
     time_select: bool = option(False, "select only clients that can meet the deadline", short="-ts")
 
 
+class Uploads(Options):
+    """Privacy, robustness and compression"""
+
+    dp_noise: float | None = option(
+        None, "differential privacy for clients: the noise, as a multiple of --clip-norm", at_least=1e-6
+    )
+    dp_epsilon: float | None = option(
+        None, "or the epsilon to spend over -gr rounds, which sets the noise", above=0, at_most=1e6
+    )
+    dp_delta: float = option(1e-5, "the delta that epsilon is stated for", above=0, below=1)
+    clip_norm: float | None = option(
+        None, "longest change that counts in full, under privacy or norm-clip (default: 1)", above=0
+    )
+    aggregator: str = option(
+        "mean",
+        "what stands for the replies' mean",
+        choices=("mean", "median", "trimmed-mean", "krum", "multi-krum", "norm-clip"),
+    )
+    tolerated_share: float = option(
+        0.2, "share of replies that trimmed-mean and Krum take to be faulty", at_least=0, below=0.5
+    )
+    faulty_share: float = option(0.0, "share of clients that are faulty", at_least=0, at_most=1)
+    fault: str = option("sign-flip", "what those do", choices=("sign-flip", "noise", "label-flip"))
+    fault_scale: float = option(1.0, "factor of a flipped change, or the noise's deviation", at_least=0)
+    top_k: float | None = option(
+        None, "share of a change that is uploaded; the rest waits for a later round", above=0, at_most=1
+    )
+    quantise_bits: int | None = option(None, "bits for each uploaded value", at_least=2, at_most=16)
+
+    @property
+    def is_private(self) -> bool:
+        return bool(self.dp_noise or self.dp_epsilon)
+
+    @property
+    def combines_replies(self) -> bool:
+        return self.is_private or self.aggregator != "mean"
+
+    @property
+    def compresses(self) -> bool:
+        return bool(self.top_k or self.quantise_bits)
+
+
+class Inversion(Options):
+    """Gradient inversion"""
+
+    dlg_eval: bool = option(False, "rebuild training images from uploads, and report PSNR", short="-dlg")
+    dlg_gap: int = option(100, "rounds between attacks", short="-dlgg", at_least=1)
+    batch_num_per_client: int = option(2, "batches attacked for each client", short="-bnpc", at_least=1)
+    dlg_clients: int = option(2, "clients attacked", at_least=1)
+    dlg_steps: int = option(200, "steps of the search for each batch", at_least=1)
+
+
 class Scoring(Options):
     """Scoring"""
 
@@ -138,18 +190,10 @@ class Files(Options):
     )
 
 
-class Unavailable(Options):
-    """PFLlib flags that are accepted only at these values"""
-
-    dlg_eval: bool = option(False, "gradient inversion", short="-dlg")
-
-
 class Inert(Options):
     """PFLlib flags that have no effect"""
 
     save_folder_name: str = option("items", "unused in PFLlib too", short="-sfn")
-    dlg_gap: int = option(100, "belongs to -dlg", short="-dlgg")
-    batch_num_per_client: int = option(2, "belongs to -dlg", short="-bnpc")
 
 
 GROUPS = (
@@ -158,16 +202,27 @@ GROUPS = (
     Shape,
     Participation,
     Simulation,
+    Uploads,
+    Inversion,
     Scoring,
     Hardware,
     Files,
-    Unavailable,
     Inert,
 )
 
 
 class Config(
-    Inert, Unavailable, Files, Hardware, Scoring, Simulation, Participation, Shape, LocalTraining, Experiment
+    Inert,
+    Files,
+    Hardware,
+    Scoring,
+    Inversion,
+    Uploads,
+    Simulation,
+    Participation,
+    Shape,
+    LocalTraining,
+    Experiment,
 ):
     """All of the above; dataclasses list the last base's fields first."""
 

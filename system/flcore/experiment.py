@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from flcore.config import Inert, Unavailable
+from flcore.config import Inert
 from flcore.engine.evaluation import Evaluator
 from flcore.engine.faults import device_error
 from flcore.engine.federation import Federation
@@ -101,7 +101,7 @@ def _attempt(job: Job, console: Console, scoring: type[Evaluator]) -> None:
         evaluator = scoring(Federation(station, console.once, console.progress))
         journal = Journal(station, _files_of(job, job.repeat), console, evaluator.members)
         if job.repeat == cfg.prev:
-            hidden = Inert.fields().keys() | Unavailable.fields().keys()
+            hidden = Inert.fields().keys()
             console.settings(
                 {k: v for k, v in cfg.as_dict().items() if k not in hidden} | job.options.as_dict()
             )

@@ -7,10 +7,11 @@ from typing import Any
 
 from flcore.algorithms import METHODS
 from flcore.api import Method
-from flcore.config import PFLLIB_METHOD_FLAGS, Config, Unavailable
+from flcore.config import PFLLIB_METHOD_FLAGS, Config, Inversion
 from flcore.data import from_clients, open_dataset
 from flcore.data.spec import FederatedData
 from flcore.engine import selection
+from flcore.engine.inversion import check_attackable
 from flcore.engine.job import Job, Station
 from flcore.errors import UsageError
 from flcore.executors.devices import resolve_device
@@ -23,6 +24,7 @@ from flcore.simulation.modes import MODES
 from flcore.training.anatomy import Anatomy
 from flcore.training.optimizers import OPTIMIZERS
 from flcore.training.shards import Shards
+from flcore.uploads.checks import settled
 
 Tell = Callable[[str], None]
 
@@ -64,7 +66,9 @@ def plan(given: Mapping[str, Any], tell: Tell) -> Job:
     cfg = cfg.replace(data_dir=str(data_dir), results_dir=str(results_dir))
     if data.spec.kind != "image" and given.get("augment") is None:
         cfg = cfg.replace(augment=False)  # A method's default.
-    cfg = _with_recipe(_fitted_to_data(cfg, data), method, architecture)
+    cfg = settled(_with_recipe(_fitted_to_data(cfg, data), method, architecture))
+    if not cfg.dlg_eval:  # PFLlib's scripts pass its other flags regardless, and they make no other run.
+        cfg = cfg.replace(**Inversion().as_dict())
     shards = Shards(data, cfg.few_shot, cfg.max_len, cfg.validation_share or 0.0)
     if cfg.auto_break and not shards.sizes("validation")[: cfg.num_clients].any():
         raise UsageError("-ab stops on validation data, and there is none. Give --validation-share above 0.")
@@ -88,6 +92,8 @@ def check_model(station: Station) -> None:
         raise UsageError(
             f"{cfg.model} has batch norm, which cannot train on -lbs 1. Raise -lbs, or use --norm group."
         )
+    if cfg.dlg_eval:
+        check_attackable(station)
 
 
 def _method_options(method: Method, given: Mapping[str, Any], tell: Tell) -> Options:
@@ -108,10 +114,6 @@ def _method_options(method: Method, given: Mapping[str, Any], tell: Tell) -> Opt
 
 
 def _refuse_contradictions(cfg: Config, method: Method) -> None:
-    for name, field in Unavailable.fields().items():
-        if getattr(cfg, name) != field.default:
-            flag, feature = field.metadata["short"], field.metadata["help"]
-            raise UsageError(f"{flag} ({feature}) is not available in this version. Leave the flag out.")
     if cfg.prev >= cfg.times:
         raise UsageError(
             f"-pv {cfg.prev} leaves none of the -t {cfg.times} repeats to run. Make -pv smaller than -t."

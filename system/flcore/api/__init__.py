@@ -1,6 +1,7 @@
 """All that a method is written with, beside `flcore.ops`."""
 
 from flcore.api.client import Client, Fitted, Pull
+from flcore.api.marks import plain_descent, reads
 from flcore.api.method import Method, register
 from flcore.api.party import Message, Part, Party
 from flcore.api.server import Reply, Server
@@ -32,5 +33,7 @@ __all__ = [
     "Weights",
     "cross_entropy",
     "option",
+    "plain_descent",
+    "reads",
     "register",
 ]

@@ -57,6 +57,10 @@ class Server(Party):
         """Update `self.state` from at least one reply. They stream by once, in an order fixed by the data."""
         raise NotImplementedError
 
+    def discount(self, age: int) -> float:
+        """For an asynchronous server: the factor of a reply that is `age` rounds stale, 1 for a fresh one."""
+        return 1.0
+
     def finish(self) -> None:
         """A last phase, before the final scores. A longer run goes on from the state before it."""
 

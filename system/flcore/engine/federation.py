@@ -30,6 +30,9 @@ from flcore.simulation.waiting import Attendance
 from flcore.training.streams import seed_everything
 from flcore.training.workspace import Workspace
 from flcore.trees import map_leaves, moved, size_in_bytes
+from flcore.uploads.checks import check_server
+from flcore.uploads.combining import combined
+from flcore.uploads.sending import after_loss
 
 T = TypeVar("T")
 
@@ -62,6 +65,7 @@ class Federation:
         with self.server_turn("check"):
             self.server.check()
         self._check_simulation()
+        check_server(self.server, self.job.method.name, self.cohort_size)
 
     def start(self, executor: Executor, saved: RunState | None, blank: ClientStates | None = None) -> None:
         """Go on from `saved`, or else set up, with the clients' states kept in `blank`."""
@@ -167,7 +171,10 @@ class Federation:
         self._gauges += outcome.gauges
         self.draft.steps += outcome.steps
         if outcome.state is not None and (is_accepted or not self.job.method.client.commit_on_arrival):
-            self.draft.clients.put(client, self._allowance.settle(client, outcome.state))
+            state = outcome.state
+            if self.cfg.top_k and not is_accepted:
+                state = after_loss(state, self.draft.clients.get(client))
+            self.draft.clients.put(client, self._allowance.settle(client, state))
         # A client that ran in this process has reseeded the generators that the server draws from.
         self._seed_server(hook, "after", client)
         if not is_accepted:
@@ -177,8 +184,11 @@ class Federation:
         return Reply(client, int(self.train_sizes[client]), message)
 
     def aggregate(self, replies: Iterator[Reply]) -> None:
-        """With no replies, the server stays as it is."""
+        """With no replies, the server stays as it is, unless privacy calls for noise."""
         self._replies = replies
+        if self.cfg.combines_replies:
+            key = (self.job.seed, self.state.round, "privacy")
+            replies = combined(replies, self.server, self.message("broadcast")["model"], key)
         if (first := next(replies, None)) is not None:
             self.server.aggregate(itertools.chain([first], replies))
         self._hear_out()
@@ -232,6 +242,10 @@ class Federation:
         self.draft.round += 1
 
     def _ask(self, hook: str, message: Message, each: Mapping[int, Message] | None) -> Iterator[Reply]:
+        if self.cfg.is_private:
+            raise UsageError(
+                f"The clients' answers to {hook!r} would escape the noise of differential privacy."
+            )
         self._hear_out()
         shared, private = self._workspace.scratch.detached([message, each or {}])
         order = self.largest_first(self.candidates.tolist() if each is None else list(each))

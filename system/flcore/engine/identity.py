@@ -21,11 +21,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from flcore.config import Files, Hardware, Inert, Unavailable
+from flcore.config import Files, Hardware, Inert
 from flcore.engine.job import Station
 
 _FREE_TO_CHANGE = {"global_rounds", "times", "prev", "plugin"} | {
-    name for group in (Hardware, Files, Unavailable, Inert) for name in group.fields()
+    name for group in (Hardware, Files, Inert) for name in group.fields()
 }
 _OWN_CODE = ("flcore.algorithms", "flcore.models", "flcore.ops", "flcore.vertical")
 _LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())

@@ -19,11 +19,13 @@ from flcore.engine.state import RunState
 from flcore.errors import RunError, UsageError
 from flcore.models import Model
 from flcore.ops import Weights
+from flcore.privacy.accounting import epsilon
 from flcore.results.board import Board
 from flcore.results.console import Console
 from flcore.results.files import RunFiles
 from flcore.results.history import History, NewerFormatError, summarised
 from flcore.simulation.waiting import Attendance
+from flcore.uploads.faults import faulty_clients
 
 _SHARE_OF_TIME = 0.03
 
@@ -111,6 +113,8 @@ class Journal:
         self.history.fixed = self._sample_counts("clients/", self._scored)
         if self.cfg.eval_clients:
             self.history.fixed["clients/ids"] = self._scored
+        if self.cfg.faulty_share:
+            self.history.fixed["faulty_clients"] = faulty_clients(self.cfg, job.seed)
         self._write("running")
 
     def reached(self, state: RunState, must_save: bool = False) -> None:
@@ -121,14 +125,16 @@ class Journal:
                 self._save("running")
         self.checkpoints.sweep(state)
 
-    def record_round(self, state: RunState, attendance: Attendance) -> None:
+    def record_round(self, state: RunState, attendance: Attendance, leakage: dict[str, float]) -> None:
         clients = {name: np.array(sorted(ids), np.int32) for name, ids in vars(attendance).items()}
-        self.history.rounds.append({"virtual_time": state.virtual_time, **clients})
+        self.history.rounds.append({"virtual_time": state.virtual_time, **clients, **leakage})
 
     def record(self, state: RunState, scores: dict[str, Scores]) -> None:
         now = time.perf_counter()
         row: dict[str, Any] = {"round": state.round, "round_seconds": now - self._recorded_at}
         row |= {name: getattr(state, name) for name in ("bytes_up", "bytes_down", "steps", "virtual_time")}
+        if self.cfg.is_private:
+            row["epsilon"] = epsilon(self.cfg, state.round)
         sizes = {split: counts[self._scored] for split, counts in self._sizes.items()}
         for series, values in scores.items():
             row |= summarised(values, sizes, prefix=series and f"{series}/")

@@ -4,6 +4,7 @@ import time
 
 from flcore.engine.evaluation import Evaluator
 from flcore.engine.executor import Executor
+from flcore.engine.inversion import measure_leakage
 from flcore.engine.journal import Journal
 from flcore.engine.lookout import lookout
 from flcore.engine.state import RunState
@@ -47,8 +48,9 @@ def _rounds(evaluator: Evaluator, journal: Journal, console: Console) -> None:
             _report(evaluator, journal, console)
         console.round_time(time.perf_counter() - started)
         started = time.perf_counter()
+        leakage = measure_leakage(federation, journal.files, console.line)
         federation.train_round()
-        journal.record_round(federation.state, federation.attendance)
+        journal.record_round(federation.state, federation.attendance, leakage)
         if federation.attendance.late and not federation.attendance.accepted:
             console.once(f"Warning: in some rounds every reply misses the deadline of {cfg.deadline} ticks.")
 

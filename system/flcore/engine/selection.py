@@ -36,6 +36,8 @@ def draw(
 ) -> Draw:
     """`usual_size` clients from `pool`, or as many more as -rjr and over-selection ask for."""
     cfg, rng = population.cfg, generator((population.seed, round, "selection"))
+    if cfg.is_private:  # The accountant assumes that each client is drawn by itself.
+        return Draw(pool[rng.random(len(pool)) < cfg.join_ratio].tolist())
     wanted = (
         int(rng.integers(usual_size, max(usual_size, len(pool)) + 1)) if cfg.random_join_ratio else usual_size
     )

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from flcore.api import Client, Message
+from flcore.api.marks import entry_of
 from flcore.data.spec import Split
 from flcore.engine import metrics
 from flcore.engine.divergence import Gauge, weight_gauge
@@ -20,10 +21,11 @@ from flcore.engine.faults import device_error, is_out_of_memory
 from flcore.engine.job import Station
 from flcore.errors import RunError, UsageError
 from flcore.ops import Weights
-from flcore.patches import RowPatch
 from flcore.training.streams import seed_everything
 from flcore.training.workspace import Workspace
 from flcore.trees import Tree, leaves, moved, size_in_bytes, tensors
+from flcore.uploads.faults import fault_of, mislabelled
+from flcore.uploads.sending import as_sent
 
 Sizes = Mapping[Split, np.ndarray]
 """The sample counts of a task's clients, in each split to score."""
@@ -101,6 +103,8 @@ class ClientTask(Task):
         """The client with its state, and the message that it receives."""
         job, device = station.job, station.site.device
         client = job.method.client(station.setting, workspace, self.client)
+        if fault_of(job.cfg, job.seed, self.client) == "label-flip":
+            client.data = mislabelled(client.data, client.num_classes)
         if self.state is None:
             # As of round 0, so that the state is the same whenever it is first needed.
             seed_everything((job.seed, self.client, "setup"), device)
@@ -140,17 +144,22 @@ class Call(ClientTask):
             raise UsageError(
                 f"{type(client).__name__}.{self.hook} must return a dict, not {type(reply).__name__}."
             )
+        entry = entry_of(station.job.method.server) if self.hook == "train" else None
+        reply, bytes_saved = as_sent(reply, message, entry, client, station.job.seed)
         if station.site.device.type == "cpu":
-            reply = {key: _patched(value, shared.get(key), station) for key, value in reply.items()}
+            reply = {
+                key: _patched(value, shared.get(key), station, workspace) for key, value in reply.items()
+            }
         reply, state = workspace.scratch.detached([reply, vars(client.state)])
         is_stateless = was_stateless and not leaves(state)
         gauges = [(f"client {self.client}'s loss", loss) for loss in client.losses]
         if (norm := weight_gauge([reply, state], station.setting.network.initial)) is not None:
             gauges.append((f"the size of client {self.client}'s weights", norm))
-        return Outcome(reply, None if is_stateless else state, size_in_bytes(reply), workspace.steps, gauges)
+        size = size_in_bytes(reply) - bytes_saved
+        return Outcome(reply, None if is_stateless else state, size, workspace.steps, gauges)
 
 
-def _patched(sent: Any, received: Any, station: Station) -> Any:
+def _patched(sent: Any, received: Any, station: Station, workspace: Workspace) -> Any:
     if not isinstance(sent, Mapping) or not isinstance(received, Mapping):
         return sent
     tables = [
@@ -161,7 +170,7 @@ def _patched(sent: Any, received: Any, station: Station) -> Any:
         and name in received
         and sent[name].shape == received[name].shape
     ]
-    return {**sent, **{name: RowPatch.between(received[name], sent[name]) for name in tables}}
+    return {**sent, **{name: workspace.scratch.patch(received[name], sent[name]) for name in tables}}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,7 +18,7 @@ BASELINES = "baselines/"
 
 _SPLIT_OF = {"train": "train", "val": "validation", "test": "test"}
 _ALWAYS_PRESENT = ("round", "rs_test_acc", "rs_test_auc", "rs_train_loss")
-_FIXED = re.compile(rf"^new_clients/|^{BASELINES}|_samples$|^clients/ids$")
+_FIXED = re.compile(rf"^new_clients/|^{BASELINES}|_samples$|^clients/ids$|^faulty_clients$")
 _ROUNDS = "rounds/"
 
 

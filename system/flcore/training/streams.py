@@ -6,7 +6,7 @@ often a run is scored, or on where it was interrupted.
 
 import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
@@ -21,6 +21,15 @@ def seed_of(key: Key) -> int:
 
 def generator(key: Key) -> np.random.Generator:
     return np.random.Generator(np.random.PCG64(seed_of(key)))
+
+
+def torch_generator(key: Key, beside: Mapping[str, torch.Tensor]) -> torch.Generator:
+    return torch.Generator(next(iter(beside.values())).device).manual_seed(seed_of(key))
+
+
+def normal_like(weights: Mapping[str, torch.Tensor], key: Key) -> dict[str, torch.Tensor]:
+    rng = torch_generator(key, weights)
+    return {name: t.new_empty(t.shape).normal_(generator=rng) for name, t in weights.items()}
 
 
 def seed_torch(key: Key, device: torch.device) -> None:

@@ -4,14 +4,14 @@ from collections.abc import Iterable
 
 from flcore.algorithms.baselines.fedavg import FedAvgClient, FedAvgServer
 from flcore.api import Message, Method, Model, Reply, UsageError, register
-from flcore.config import Simulation
+from flcore.config import Simulation, Uploads
 
 
 class CentralizedServer(FedAvgServer):
     def check(self) -> None:
         if self.cfg.client_drop_rate:
             raise UsageError("Centralized trains in one place, so it has no uploads to lose. Leave -cdr out.")
-        for name in self.cfg.changed(Simulation):
+        for name in self.cfg.changed(Simulation) + self.cfg.changed(Uploads):
             raise UsageError(f"Centralized has no clients to simulate. Leave --{name} out.")
 
     def choose(self, drawn: list[int]) -> list[int]:

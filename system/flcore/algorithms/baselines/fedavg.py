@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from torch import nn
 
 from flcore import ops
-from flcore.api import Client, Message, Method, Model, Reply, Server, Weights, register
+from flcore.api import Client, Message, Method, Model, Reply, Server, Weights, plain_descent, reads, register
 
 
 class FedAvgServer(Server):
@@ -18,6 +18,7 @@ class FedAvgServer(Server):
     def broadcast(self) -> Message:
         return {"model": self.state.model}
 
+    @reads("model", only_mean=True)
     def aggregate(self, replies: Iterable[Reply]) -> None:
         self.state.model = ops.weighted_mean((reply["model"], reply.num_samples) for reply in replies)
 
@@ -28,6 +29,7 @@ class FedAvgServer(Server):
 class PlainMeanServer(FedAvgServer):
     """Every client counts the same, whatever its size."""
 
+    @reads("model", only_mean=True)
     def aggregate(self, replies: Iterable[Reply]) -> None:
         self.state.model = ops.mean(reply["model"] for reply in replies)
 
@@ -36,6 +38,7 @@ class FedAvgClient(Client):
     def setup(self) -> None:
         self.state.private = self.private(self.initial)
 
+    @plain_descent
     def train(self, msg: Message) -> Message:
         model = self.assemble(msg)
         extras = self.update(model, msg)
@@ -43,10 +46,12 @@ class FedAvgClient(Client):
         self.state.private = self.private(weights)
         return {"model": self.shared(weights), **(extras or {})}
 
+    @plain_descent
     def assemble(self, msg: Message) -> Model:
         model: Model = self.scratch_model(self.state.private, msg["model"])
         return model
 
+    @plain_descent
     def update(self, model: Model, msg: Message) -> Message | None:
         """Train the model in place; return anything more to upload."""
         self.fit(model)

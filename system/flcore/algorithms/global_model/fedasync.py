@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from flcore import ops
 from flcore.algorithms.baselines.fedavg import FedAvgServer
 from flcore.algorithms.global_model.fedprox import FedProxClient
-from flcore.api import Method, Options, Reply, option, register
+from flcore.api import Method, Options, Reply, option, reads, register
 
 
 class FedAsyncOptions(Options):
@@ -23,6 +23,7 @@ class FedAsyncServer(FedAvgServer):
     options: FedAsyncOptions
     buffer_size = 1
 
+    @reads("model")
     def aggregate(self, replies: Iterable[Reply]) -> None:
         for reply in replies:
             share = self.options.alpha * self.discount(reply.staleness)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from flcore import ops
 from flcore.algorithms.baselines.fedavg import FedAvgServer
-from flcore.api import Client, Message, Method, Options, Reply, option, register
+from flcore.api import Client, Message, Method, Options, Reply, option, plain_descent, reads, register
 
 
 class FedBuffOptions(Options):
@@ -19,16 +19,21 @@ class FedBuffServer(FedAvgServer):
     def check(self) -> None:
         self.buffer_size = self.options.K
 
+    @reads("update", only_mean=True)
     def aggregate(self, replies: Iterable[Reply]) -> None:
         update, buffers = ops.Mean(), ops.Mean()
         for reply in replies:
-            update.add(ops.scale(reply["update"], (reply.staleness + 1) ** -self.options.staleness_power))
+            update.add(ops.scale(reply["update"], self.discount(reply.staleness)))
             buffers.add(reply["buffers"])
         stepped = ops.add(self.state.model, update.result(), self.options.server_learning_rate)
         self.state.model = stepped | buffers.result()
 
+    def discount(self, age: int) -> float:
+        return float((age + 1) ** -self.options.staleness_power)
+
 
 class FedBuffClient(Client):
+    @plain_descent
     def train(self, msg: Message) -> Message:
         model = self.scratch_model(msg["model"])
         self.fit(model)

@@ -6,7 +6,7 @@ import torch
 
 from flcore import ops
 from flcore.algorithms.baselines.fedavg import FedAvgClient, FedAvgServer
-from flcore.api import Message, Method, Options, Reply, UsageError, Weights, option, register
+from flcore.api import Message, Method, Options, Reply, UsageError, Weights, option, reads, register
 
 IN_TURN, LEAST_SIMILAR, MOST_SIMILAR = range(3)
 
@@ -40,6 +40,7 @@ class FedCrossServer(FedAvgServer):
     def send(self, client: int) -> Message:
         return {"model": self.state.slots[self._slot_of()[client]] if self.state.slots else self.state.model}
 
+    @reads("model")
     def aggregate(self, replies: Iterable[Reply]) -> None:
         slots, slot_of = list(self.state.slots or [self.state.model] * len(self.cohort)), self._slot_of()
         for reply in replies:

@@ -4,10 +4,11 @@ from collections.abc import Iterable
 
 from flcore import ops
 from flcore.algorithms.baselines.fedavg import FedAvgClient, FedAvgServer
-from flcore.api import Message, Method, Model, Reply, register
+from flcore.api import Message, Method, Model, Reply, plain_descent, reads, register
 
 
 class FedNovaServer(FedAvgServer):
+    @reads("model")
     def aggregate(self, replies: Iterable[Reply]) -> None:
         normalised, buffers, sample_steps = ops.Mean(), ops.Mean(), 0
         for reply in replies:
@@ -23,6 +24,7 @@ class FedNovaServer(FedAvgServer):
 
 
 class FedNovaClient(FedAvgClient):
+    @plain_descent
     def update(self, model: Model, msg: Message) -> Message:
         return {"steps": self.fit(model).steps}
 

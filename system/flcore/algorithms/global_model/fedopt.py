@@ -7,12 +7,13 @@ from torch import Tensor
 
 from flcore import ops
 from flcore.algorithms.baselines.fedavg import FedAvgClient, FedAvgServer
-from flcore.api import Method, Options, Reply, Weights, option, register
+from flcore.api import Method, Options, Reply, Weights, option, reads, register
 
 
 class FedOptServer(FedAvgServer):
     """Steps the parameters along a `direction` made from the mean update. Buffers are only averaged."""
 
+    @reads("model", only_mean=True)
     def aggregate(self, replies: Iterable[Reply]) -> None:
         before = self.parameters(self.state.model)
         super().aggregate(replies)

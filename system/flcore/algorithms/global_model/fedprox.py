@@ -1,7 +1,7 @@
 """FedProx: local training is pulled towards the global model."""
 
 from flcore.algorithms.baselines.fedavg import FedAvgClient, FedAvgServer
-from flcore.api import Message, Method, Model, Options, Pull, option, register
+from flcore.api import Message, Method, Model, Options, Pull, option, plain_descent, register
 
 
 class FedProxOptions(Options):
@@ -11,6 +11,7 @@ class FedProxOptions(Options):
 class FedProxClient(FedAvgClient):
     options: FedProxOptions
 
+    @plain_descent
     def update(self, model: Model, msg: Message) -> None:
         self.fit(model, pull=Pull(msg["model"], self.options.mu))
 

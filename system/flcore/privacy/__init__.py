@@ -1,0 +1,1 @@
+"""Differential privacy for whole clients, and the attack that shows what an upload gives away."""
