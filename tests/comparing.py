@@ -1,6 +1,9 @@
 """Running into a folder, and comparing what two runs stored."""
 
+import time
+
 import numpy as np
+import psutil
 import torch
 
 import flcore
@@ -32,3 +35,18 @@ def assert_same_run(one, other):
     weights = weights_of(one)
     assert weights
     torch.testing.assert_close(weights, weights_of(other), rtol=0, atol=0)
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return found

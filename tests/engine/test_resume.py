@@ -1,12 +1,5 @@
 import errno
-import os
-import signal
-import subprocess
-import sys
-import time
-from pathlib import Path
 
-import psutil
 import pytest
 
 import flcore
@@ -15,7 +8,6 @@ from flcore.results.files import RunFiles
 from tests import toys
 from tests.comparing import assert_same_run, log_of, run
 
-ROOT = Path(__file__).parents[2]
 FLAGS = {
     "dataset": toys.clients(sizes=toys.TEN_SIZES),
     "model": "DNN",
@@ -141,37 +133,3 @@ def test_early_stopping_watches_validation_data_alone(tmp_path):
     other = run(tmp_path / "b", flags, dataset=relabelled)
     assert other.history["rs_val_acc"].equals(stopped.history["rs_val_acc"])
     assert not other.history["rs_test_acc"].equals(stopped.history["rs_test_acc"])
-
-
-def test_the_command_survives_signals_and_a_closed_pipe_and_leaves_no_worker(tmp_path, data_dir):
-    flags = {"algorithm": "SCAFFOLD", "model": "DNN", "join_ratio": 0.3, "global_rounds": 90, "device": "cpu"}
-    flags |= {"data_dir": data_dir, "workers": 2}
-    command = [sys.executable, ROOT / "system" / "main.py", f"--results-dir={tmp_path}"]
-    command += [f"--{name}={value}" for name, value in flags.items()]
-    path = tmp_path / "Digits_SCAFFOLD_test_0.h5"
-    for blow, victim, status in (
-        (signal.SIGTERM, "run", "interrupted"),
-        (signal.SIGKILL, "run", "running"),
-        (signal.SIGKILL, "worker", "finished"),
-    ):
-        with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-            rounds = (line for line in process.stdout if "time cost" in line)
-            for _ in range(5):
-                next(rounds)
-            workers = process.children(recursive=True)
-            os.kill(process.pid if victim == "run" else workers[-1].pid, blow)
-            process.stdout.close()
-            assert process.wait() == {"interrupted": 130, "running": -signal.SIGKILL, "finished": 0}[status]
-        assert flcore.load(path).status == status and len(workers) == 3  # With the nursery.
-        deadline = time.monotonic() + 20
-        while any(map(is_alive, workers)):
-            assert time.monotonic() < deadline
-            time.sleep(0.05)
-    assert_same_run(flcore.load(path), run(tmp_path / "whole", flags))
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
