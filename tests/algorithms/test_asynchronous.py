@@ -31,7 +31,7 @@ def test_fedasync(flags, discount, profiles):
         start, share = models[sent], 0.6 * discount(now - sent)
 
         def loss(w, x, y, start=start):
-            return maths.cross_entropy(w, x, y) + 0.25 * sum((w[k] - start[k]).square().sum() for k in w)
+            return maths.ce(w, x, y) + 0.25 * sum((w[k] - start[k]).square().sum() for k in w)
 
         trained = maths.sgd(start, run.batches(sent, client), loss)
         models.append(maths.average([models[-1], trained], [1 - share, share]))

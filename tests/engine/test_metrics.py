@@ -19,13 +19,15 @@ def test_scores_agree_with_scikit_learn(sizes, classes, with_ties, one_class):
     logits = logits.round() if with_ties else logits
     labels = torch.from_numpy(rng.integers(0, 1 if one_class else classes, sum(sizes)))
     ours = [
-        f(logits, labels, np.array(sizes)) for f in (metrics.accuracies, metrics.micro_aucs, metrics.losses)
+        f(logits, labels, np.array(sizes))
+        for f in (metrics.accuracies, metrics.micro_aucs, metrics.losses, metrics.balanced_accuracies)
     ]
     for client, (z, y) in enumerate(zip(logits.split(sizes), labels.split(sizes), strict=True)):
         theirs = [
             sk.accuracy_score(y, z.argmax(1)),
             sk.roc_auc_score(np.eye(classes)[y.numpy()], z.softmax(1), average="micro"),
             sk.log_loss(y, z.double().softmax(1), labels=range(classes)),
+            sk.recall_score(y, z.argmax(1), labels=np.unique(y), average="macro"),
         ]
         assert [float(each[client]) for each in ours] == pytest.approx(theirs, rel=1e-5, abs=1e-7)
 

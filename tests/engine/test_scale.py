@@ -147,10 +147,17 @@ def test_a_weight_that_is_not_finite_stops_the_run(server, client, complaint, tm
     assert stored.status == "diverged" and list(stored.history["round"]) == [0, 1]
 
 
-@pytest.mark.parametrize(("rate", "warnings"), [(0, 1), (0.1, 0)])
-def test_a_run_that_stays_at_chance_is_warned_once(rate, warnings, tmp_path):
-    flags = {"algorithm": "FedAvg", "global_rounds": 45, "eval_gap": 7, "join_ratio": 0.1}
-    assert log_of(run(tmp_path, FLAGS | flags, local_learning_rate=rate)).count("Likely causes") == warnings
+@pytest.mark.parametrize(("signal", "warnings"), [(0, 1), (1, 0)])
+def test_a_run_that_stays_at_chance_is_warned_once(signal, warnings, tmp_path):
+    data = [{split: (x * signal, y) for split, (x, y) in own.items()} for own in FLAGS["dataset"]]
+    flags = {
+        "algorithm": "FedAvg",
+        "global_rounds": 45,
+        "eval_gap": 7,
+        "join_ratio": 0.1,
+        "local_learning_rate": 0.1,
+    }
+    assert log_of(run(tmp_path, FLAGS | flags, dataset=data)).count("Likely causes") == warnings
 
 
 def test_tensorboard_gets_the_scores_once_across_a_resume(tmp_path, crash_at):

@@ -124,7 +124,7 @@ def test_power_of_choice_takes_those_with_the_highest_loss():
 
 
 ROUGH = {"availability": "LN-0.2", "connectivity": "HOMO-0.2", "completeness": "PDU-0.5", "join_ratio": 0.5}
-ROUGH |= {"responsiveness": "UNI-5-1000", "step_time": 20, "upload_speed": 0.001, "deadline": 900}
+ROUGH |= {"responsiveness": "UNI-5-1000", "step_time": 20, "upload_speed": 0.001, "deadline": 600}
 
 
 @pytest.mark.parametrize("algorithm", ["Ditto", "FedAsync", "FedBuff"])
@@ -135,22 +135,20 @@ def test_the_same_bits_for_any_workers_and_across_a_resume(algorithm, tmp_path, 
         "algorithm": algorithm,
         "device": "cpu",
     }
-    flags |= ROUGH | {"global_rounds": 10, "batch_size": 2} | ({"K": 3} if algorithm == "FedBuff" else {})
-    one = run(tmp_path / "one", flags, workers=1, eval_gap=5)
+    flags |= ROUGH | {"global_rounds": 16, "batch_size": 2} | ({"K": 3} if algorithm == "FedBuff" else {})
+    one = run(tmp_path / "one", flags, workers=1, eval_gap=8)
     with crash_at(round=4):
         run(tmp_path / "two", flags, workers=2)
     assert_same_run(run(tmp_path / "two", flags, workers=2), one)
     assert all(one.rounds[fate].map(len).sum() for fate in ("dropped", "late", "accepted"))
-    assert list(one.rounds["virtual_time"][[5, 10]]) == list(one.history["virtual_time"][1:])
+    assert list(one.rounds["virtual_time"][[8, 16]]) == list(one.history["virtual_time"][1:])
 
 
 @pytest.mark.parametrize(
     "method", [m for m in METHODS if m.name != "Centralized" and not m.model], ids=lambda method: method.name
 )
 def test_every_method_takes_rough_clients(method):
-    flags = (
-        ROUGH | toys.short_flags(method) | {"train_slow_rate": 0.3, "send_slow_rate": 0.3, "deadline": 700}
-    )
+    flags = ROUGH | toys.short_flags(method) | {"train_slow_rate": 0.3, "send_slow_rate": 0.3}
     run = Trace(
         method.name, rounds=3, dataset=toys.clients(sizes=toys.TEN_SIZES), **flags | {"batch_size": 2}
     )

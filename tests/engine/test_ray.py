@@ -1,0 +1,35 @@
+"""A Ray cluster of two nodes on loopback gives the bits of a run on one machine.
+
+Ray changes the process that joins it, so all of that happens in a script of its own.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import flcore
+from tests import on_ray
+from tests.comparing import assert_same_run, run
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_ray_gives_the_bits_of_one_machine_whatever_fails(tmp_path):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT / "system"), str(ROOT)])}
+    script = [sys.executable, "-P", "-c", "from tests.on_ray import main; main()", tmp_path]
+    subprocess.run(script, env=environment, check=True, cwd=tmp_path)
+    for name, flags in on_ray.experiments(tmp_path).items():
+        (theirs,) = (tmp_path / name / "results").glob("*.h5")
+        ours = run(
+            tmp_path / "here" / name, flags | on_ray.AS_IF_UNDISTURBED.get(name, {}), executor="serial"
+        )
+        assert_same_run(flcore.load(theirs), ours)
+
+
+def test_without_ray_the_install_line_is_given(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(flcore.UsageError, match=r"pip install '\.\[ray\]'"):
+        run(tmp_path, on_ray.experiments(tmp_path)["rough"], executor="ray")
