@@ -1,4 +1,4 @@
-"""Runs experiments on a private Ray cluster, to which it adds a second node that it later kills."""
+"""Runs experiments on a private Ray cluster, to which it adds two nodes; one is later killed."""
 
 import os
 import shutil
@@ -40,7 +40,7 @@ def experiments(folder):
 
 def main():
     folder = Path(sys.argv[1])
-    os.environ["RAY_OVERRIDE_RESOURCES"] = '{"CPU": 0}'  # So that at first all work runs on the second node.
+    os.environ["RAY_OVERRIDE_RESOURCES"] = '{"CPU": 0}'  # So that all work runs on the added nodes.
     ray = connect(None)
     del os.environ["RAY_OVERRIDE_RESOURCES"]
     address = ray.get_runtime_context().gcs_address
@@ -49,9 +49,9 @@ def main():
 
     def add_node():
         settings = ray._private.parameter.RayParams(
-            gcs_address=address, num_cpus=2, object_store_memory=10**8, node_ip_address="127.0.0.1"
+            gcs_address=address, num_cpus=1, object_store_memory=10**8, node_ip_address="127.0.0.1"
         )
-        return ray._private.node.Node(settings, head=False, spawn_reaper=True)
+        return ray._private.node.Node(settings, head=False, shutdown_at_exit=False)
 
     def on_ray(name, *tickets, **more):
         (folder / name).mkdir()
@@ -63,18 +63,19 @@ def main():
         assert len(list((folder / name).glob("used-*"))) == len(tickets)
         return result
 
-    def kill_when_stalled(node):
-        (ticket,) = wait_until(lambda: list((folder / "lost node").glob("used-*")), 200)
+    def kill_the_node_that_stalls():
+        (ticket,) = wait_until(lambda: list((folder / "lost node").glob("used-*")))
         stalled = psutil.Process(int(ticket.name.split("-")[1]))
-        nodes.append(add_node())
-        node.kill_raylet()
-        if stalled.is_running():
-            stalled.kill()
+        (node,) = (each for each in nodes if each.all_processes["raylet"][0].process.pid == stalled.ppid())
+        stalled.parent().kill()
+        stalled.kill()
+        lost.append(node)
 
-    nodes = [add_node()]
-    on_ray("rough")
-    on_ray("asynchronous")
-    threading.Thread(target=kill_when_stalled, args=nodes[:1], daemon=True).start()
-    on_ray("lost node", "train-sleep-0")
-    assert len(nodes) == 2 and any(cache.glob("*/x.npy"))
+    nodes, lost = [add_node(), add_node()], []
+    wait_until(lambda: ray.cluster_resources().get("CPU") == 2)
+    for name in experiments(folder).keys() - AS_IF_UNDISTURBED.keys():
+        on_ray(name)
     assert "overdue" in log_of(on_ray("faults", "train-card-0", "predictor-sleep-0", stall_seconds=0.5))
+    threading.Thread(target=kill_the_node_that_stalls, daemon=True).start()
+    on_ray("lost node", "train-sleep-0")
+    assert lost and any(cache.glob("*/x.npy"))

@@ -172,6 +172,9 @@ class Hardware(Options):
     ray_address: str | None = option(None, "cluster to join, or auto (default: start one on this machine)")
     workers: int | None = option(None, "clients at once (default: what cores and memory allow)", at_least=1)
     threads: int = option(1, "CPU threads a client", at_least=1)
+    memory_limit: float | None = option(
+        None, "GiB of server state above which a run is refused (default: what is free)", above=0
+    )
     stall_seconds: float = option(60.0, "time without progress after which a worker is replaced", above=0)
     onednn: bool = option(True, "use oneDNN's kernels on a CPU")
     cuda_graphs: bool = option(True, "replay training steps as CUDA graphs")

@@ -33,5 +33,5 @@ def test_without_a_pull_it_is_local():
 
 
 def test_too_many_copies_are_refused_before_training():
-    with pytest.raises(UsageError, match=r"9 copies.*--memory-limit"):
+    with pytest.raises(UsageError, match=r"2.82e-06 GiB.*--memory-limit"):
         Trace("FedAMP", memory_limit=1e-6)

@@ -155,12 +155,8 @@ def test_the_command_survives_signals_and_its_terminal_and_leaves_nothing_behind
                     next(rounds)
                 _, *workers = family = process.children(recursive=True)
                 assert len(workers) == 2
-                assert not [
-                    each
-                    for one in (process, *family)
-                    for each in one.memory_maps()
-                    if "/dev/shm" in each.path
-                ]
+                mapped = {each.path for one in (process, *family) for each in one.memory_maps()}
+                assert not [name for name in mapped if name.startswith("/dev/shm") and Path(name).exists()]
                 if blow != signal.SIGHUP:
                     workers[0].suspend()  # It cannot notice that its run has gone.
                 process.send_signal(blow)

@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[2]
 def test_ray_gives_the_bits_of_one_machine_whatever_fails(tmp_path):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT / "system"), str(ROOT)])}
     script = [sys.executable, "-P", "-c", "from tests.on_ray import main; main()", tmp_path]
-    subprocess.run(script, env=environment, check=True, cwd=tmp_path)
+    subprocess.run(script, env=environment, check=True, cwd=tmp_path, timeout=240)
     for name, flags in on_ray.experiments(tmp_path).items():
         (theirs,) = (tmp_path / name / "results").glob("*.h5")
         ours = run(

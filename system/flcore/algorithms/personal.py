@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 
 from flcore import ops
-from flcore.api import Client, Message, Options, Reply, Server, UsageError, Weights, option
+from flcore.algorithms.memory import require_memory
+from flcore.api import Client, Message, Reply, Server, Weights
 
 
 class PersonalClient(Client):
@@ -21,20 +22,6 @@ class PersonalClient(Client):
     def adapted(self, msg: Message, epochs: int) -> nn.Module:
         self.state.personal = {**self.state.personal, **msg.get("model", {})}
         return super().adapted(msg, epochs)
-
-
-class MemoryOptions(Options):
-    memory_limit: float = option(32.0, "GiB of server state above which a run is refused", above=0)
-
-
-def require_memory(server: Server, copies: int, remedy: str) -> None:
-    """For `Server.check`, in a method whose options extend `MemoryOptions`."""
-    needed = copies * sum(t.nbytes for t in server.parameters(server.initial).values()) / 2**30
-    if needed > server.options.memory_limit:
-        raise UsageError(
-            f"{server.cfg.algorithm} would hold {copies} copies of {server.cfg.model}, {needed:.3g} GiB. "
-            f"Choose a smaller model, {remedy}, or raise --memory-limit."
-        )
 
 
 def parameter_names(network: nn.Module) -> list[str]:
@@ -70,8 +57,8 @@ class BankServer(Server):
     """Keeps every client's latest parameters, at first the initial ones, in `state.bank`."""
 
     def check(self) -> None:
-        # The bank, the one that replaces it, and a download for each client.
-        require_memory(self, 3 * self.num_clients, "use fewer clients")
+        # The bank, the one that replaces it, a download for each client, and tables over pairs of them.
+        require_memory(self, 3 * self.num_clients, 3 * self.num_clients**2)
 
     def setup(self) -> None:
         self.state.bank = stacked(self.parameters(self.initial), self.num_clients)

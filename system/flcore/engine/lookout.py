@@ -6,23 +6,25 @@ from collections.abc import Callable, Iterator
 
 from flcore.engine.federation import Federation
 
-_LOOKS_A_PATIENCE = 60
-_FIRST_REPORT, _LATER_REPORTS = 15, 30  # In looks, which are a second apart by default.
+_FIRST_REPORT, _BETWEEN_REPORTS = 15, 30  # Seconds.
 
 
 @contextlib.contextmanager
 def lookout(federation: Federation, tell: Callable[[str], None]) -> Iterator[None]:
-    is_over, gap = threading.Event(), min(federation.cfg.stall_seconds, 60) / _LOOKS_A_PATIENCE
+    is_over, first_report = threading.Event(), min(_FIRST_REPORT, federation.cfg.stall_seconds / 2)
+    gap = first_report / 10
 
     def watch() -> None:
-        awaited, looks = None, 0
+        awaited, waited, report_at = None, 0.0, first_report
         while not is_over.wait(gap):
-            first = next(iter(federation.under_way.copy()), None)
-            awaited, looks = first, looks + 1 if first is awaited else 0
-            if awaited is not None and looks % _LATER_REPORTS == _FIRST_REPORT:
+            waited += gap
+            if (first := next(iter(federation.under_way.copy()), None)) is not awaited:
+                awaited, waited, report_at = first, 0.0, first_report
+            if awaited is not None and waited >= report_at:
                 batches = federation.executor.batches_of(awaited)
                 done = "" if batches is None else f", {batches} batches done"
-                tell(f"Waiting for {awaited}: {looks * gap:.0f} s so far{done}.")
+                tell(f"Waiting for {awaited}: {waited:.0f} s so far{done}.")
+                report_at += _BETWEEN_REPORTS
 
     thread = threading.Thread(target=watch, daemon=True)
     thread.start()

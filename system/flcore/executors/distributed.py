@@ -156,14 +156,16 @@ class RayExecutor:
     def _first_done(self, sent: _Sent) -> Any:
         """Ray cannot tell a stuck worker from a slow one, so an overdue task is started a second time."""
         gap, started, waited = min(_LOOK_SECONDS, self._patience / 10), time.monotonic(), 0.0
-        while not (done := ray.wait(sent.attempts, timeout=gap)[0]):
+        while not (done := ray.wait(sent.attempts[1 - TRIES :], timeout=gap)[0]):
             waited += gap
             if waited >= self._patience * len(sent.attempts) and len(sent.attempts) < TRIES:
                 self._tell(
                     f"{sent.task.subject} is overdue: starting it again, to take whichever ends first."
                 )
                 self._attempt(sent)
-        if len(sent.attempts) == 1 or done[0] == sent.attempts[0]:
+                if len(sent.attempts) == TRIES:  # The first may be holding the only place.
+                    _cancel(sent.attempts[:1])
+        if done[0] == sent.attempts[0]:
             self._patience = max(self._patience, _SLOWER_THAN_ANY * (time.monotonic() - started))
         return done[0]
 

@@ -1,8 +1,10 @@
 """Objects between a run and its own workers. Pipes use no shared memory, so none can run out."""
 
 import io
+import marshal
 import pickle
 import struct
+from types import CodeType
 from typing import IO, Any
 
 import cloudpickle
@@ -43,10 +45,19 @@ class _Unpickler(pickle.Unpickler):
         return self.tensors[key]
 
 
+class _CodePickler(cloudpickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        """cloudpickle drops the names of source files, without which a traceback shows no lines."""
+        if isinstance(obj, CodeType):
+            return marshal.loads, (marshal.dumps(obj),)
+        return super().reducer_override(obj)
+
+
 def pickled(job: Any) -> bytes:
     """With any code of the user's that a worker could not import."""
     try:
-        return bytes(cloudpickle.dumps(job))
+        _CodePickler(file := io.BytesIO()).dump(job)
+        return file.getvalue()
     except Exception as error:
         raise UsageError(
             f"The model, method or data cannot be sent to a worker ({error}). Use --executor serial."

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from flcore import ops
-from flcore.algorithms.personal import BankServer, MemoryOptions, PersonalClient
-from flcore.api import Batch, Message, Method, Model, Rate, Weights, cross_entropy, option, register
+from flcore.algorithms.personal import BankServer, PersonalClient
+from flcore.api import Batch, Message, Method, Model, Options, Rate, Weights, cross_entropy, option, register
 
 
-class APPLEOptions(MemoryOptions):
+class APPLEOptions(Options):
     dr_learning_rate: float = option(0.001, "step size of the weights on the cores", at_least=0)
     mu: float = option(0.1, "pull of those weights towards the clients' shares of the data", at_least=0)
     L: float = option(0.1, "share of the rounds over which that pull fades", at_least=0)

@@ -7,16 +7,15 @@ import torch
 from flcore import ops
 from flcore.algorithms.personal import (
     BankServer,
-    MemoryOptions,
     PersonalClient,
     mixture_of,
     row_of,
     with_uploads,
 )
-from flcore.api import Message, Method, Pull, Reply, option, register
+from flcore.api import Message, Method, Options, Pull, Reply, option, register
 
 
-class FedAMPOptions(MemoryOptions):
+class FedAMPOptions(Options):
     alphaK: float = option(0.05, "step size of the attentive message passing", above=0)
     sigma: float = option(1.0, "squared distance at which attention falls to 1/e", above=0)
     lamda: float = option(0.005, "strength of the pull, before division by alphaK", at_least=0)

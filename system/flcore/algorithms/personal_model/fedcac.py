@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from flcore import ops
 from flcore.algorithms.baselines.fedavg import FedAvgServer
+from flcore.algorithms.memory import likely_participants, require_memory
 from flcore.api import Client, Message, Method, Options, Reply, Weights, option, register
 
 
@@ -25,6 +26,9 @@ def overlaps(masks: list[Weights]) -> np.ndarray:
 
 class FedCACServer(FedAvgServer):
     options: FedCACOptions
+
+    def check(self) -> None:
+        require_memory(self, 3 * likely_participants(self))
 
     def setup(self) -> None:
         super().setup()

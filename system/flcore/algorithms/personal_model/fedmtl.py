@@ -1,11 +1,11 @@
 """FedMTL: multi-task learning in which every client's model is pulled towards the mean of all."""
 
 from flcore import ops
-from flcore.algorithms.personal import BankServer, MemoryOptions, PersonalClient
-from flcore.api import Message, Method, Pull, option, register
+from flcore.algorithms.personal import BankServer, PersonalClient
+from flcore.api import Message, Method, Options, Pull, option, register
 
 
-class FedMTLOptions(MemoryOptions):
+class FedMTLOptions(Options):
     lamda: float = option(0.1, "strength of the pull towards the mean model", at_least=0)
     mu: float = option(0.0, "weight decay", at_least=0)
 

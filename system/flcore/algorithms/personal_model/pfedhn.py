@@ -7,13 +7,13 @@ from torch import Tensor, nn
 
 from flcore import ops
 from flcore.algorithms.hypernetwork import Trunk
-from flcore.algorithms.personal import MemoryOptions, require_memory
-from flcore.api import Client, Message, Method, Reply, Server, option, register
+from flcore.algorithms.memory import require_memory
+from flcore.api import Client, Message, Method, Options, Reply, Server, option, register
 
 CLIP = 50.0
 
 
-class PFedHNOptions(MemoryOptions):
+class PFedHNOptions(Options):
     server_learning_rate: float = option(0.01, "step size of the hypernetwork", at_least=0)
     momentum: float = option(0.9, "its momentum", at_least=0, below=1)
     hyper_weight_decay: float = option(0.001, "its weight decay", at_least=0)
@@ -25,8 +25,11 @@ class PFedHNServer(Server):
     one_at_a_time = True
 
     def check(self) -> None:
-        # The output layer and its velocity: as the round began, as they are, and as they become.
-        require_memory(self, 6 * (self.options.hidden_dim + 1), "lower -hd")
+        # The hypernetwork and its velocity: as the round began, as they are, and as they become.
+        embeddings = self.num_clients * (1 + self.num_clients // 4)
+        require_memory(
+            self, 6 * (self.options.hidden_dim + 1), 6 * embeddings, "use fewer clients, lower -hd"
+        )
 
     def setup(self) -> None:
         start = ops.flatten(self.parameters(self.initial))

@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from flcore import ops
 from flcore.algorithms.baselines.fedavg import FedAvgClient
 from flcore.algorithms.hypernetwork import Trunk
-from flcore.algorithms.personal import BankServer, MemoryOptions, mixture_of, parameter_names
-from flcore.api import Message, Method, Reply, option, register
+from flcore.algorithms.memory import require_memory
+from flcore.algorithms.personal import BankServer, mixture_of, parameter_names
+from flcore.api import Message, Method, Options, Reply, option, register
 
 
-class PFedLAOptions(MemoryOptions):
+class PFedLAOptions(Options):
     server_learning_rate: float = option(1.0, "step size of the hypernetworks", at_least=0)
     hidden_dim: int = option(100, "their width, and that of their embeddings", at_least=1)
 
@@ -31,6 +32,12 @@ class LayerShares(nn.Module):
 
 class PFedLAServer(BankServer):
     options: PFedLAOptions
+
+    def check(self) -> None:
+        layers = len({name.rpartition(".")[0] for name in self.parameters(self.initial)})
+        require_memory(
+            self, 3 * self.num_clients, layers * self.num_clients**2 * (self.options.hidden_dim + 1)
+        )
 
     def setup(self) -> None:
         super().setup()

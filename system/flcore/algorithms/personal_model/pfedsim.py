@@ -7,20 +7,19 @@ from torch import nn
 
 from flcore import ops
 from flcore.algorithms.baselines.fedavg import FedAvgClient, FedAvgServer
+from flcore.algorithms.memory import require_memory
 from flcore.algorithms.personal import (
-    MemoryOptions,
     mixture_of,
-    require_memory,
     row_of,
     stacked,
     with_uploads,
 )
-from flcore.api import Message, Method, Reply, option, register
+from flcore.api import Message, Method, Options, Reply, option, register
 
 MOST_SIMILAR = 0.9999  # Keeps a client's weight on itself finite.
 
 
-class PFedSimOptions(MemoryOptions):
+class PFedSimOptions(Options):
     warmup_share: float = option(0.5, "share of the rounds that are FedAvg's", at_least=0, at_most=1)
 
 
@@ -28,7 +27,7 @@ class PFedSimServer(FedAvgServer):
     options: PFedSimOptions
 
     def check(self) -> None:
-        require_memory(self, 3 * self.num_clients, "use fewer clients")
+        require_memory(self, 3 * self.num_clients, 3 * self.num_clients**2)
 
     def setup(self) -> None:
         super().setup()

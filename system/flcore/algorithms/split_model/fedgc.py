@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from flcore import ops
 from flcore.algorithms.baselines.fedavg import FedAvgServer
+from flcore.algorithms.memory import require_memory
 from flcore.api import Client, DataSpec, Message, Method, Model, Options, Reply, option, register
 
 
@@ -28,6 +29,10 @@ class OwnClasses(Model):
 
 class FedGCServer(FedAvgServer):
     options: FedGCOptions
+
+    def check(self) -> None:
+        rows = self.num_clients * self.num_classes
+        require_memory(self, numbers=4 * rows * (self.feature_dim + self.num_classes))
 
     def setup(self) -> None:
         super().setup()
