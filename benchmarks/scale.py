@@ -144,7 +144,7 @@ def ray(options: argparse.Namespace) -> None:
 
 
 def costs(options: argparse.Namespace) -> None:
-    """The processor time that the run's own process spends on each client under Ray, which no node can share."""
+    """The processor time that the run's own process spends on each client under Ray: no node shares it."""
     import flcore
 
     data = overlapping("MNIST", 1000, 12, options)

@@ -109,7 +109,7 @@ def test_a_million_clients(million, tmp_path):
 )
 def test_a_method_that_cannot_fit_says_so_before_it_starts(algorithm, million, tmp_path):
     with pytest.raises(flcore.UsageError, match=r"GiB.*fewer clients"):
-        run(tmp_path, million, algorithm=algorithm, memory_limit=16)
+        run(tmp_path, million, algorithm=algorithm, memory_limit=4)
 
 
 def poisoned(self, model, msg):

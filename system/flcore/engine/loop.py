@@ -20,7 +20,7 @@ def run_rounds(
 ) -> None:
     """Go on from `saved`, or from the start; however that ends, the journal keeps what there is."""
     try:
-        with lookout(evaluator.federation, console.aside):
+        with lookout(evaluator.federation, console):
             evaluator.federation.start(executor, saved, journal.checkpoints.blank())
             _rounds(evaluator, journal, console)
     except KeyboardInterrupt:

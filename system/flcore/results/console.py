@@ -27,6 +27,7 @@ class Console:
     def __init__(self, quiet: bool = False, relay: Callable[[str], None] = say) -> None:
         self.quiet, self._relay = quiet, relay
         self._log: TextIO | None = None
+        self._bar: Any = None
         self._told: set[str] = set()
 
     def line(self, text: str = "") -> None:
@@ -37,6 +38,8 @@ class Console:
     def aside(self, text: str) -> None:
         """What the machines are doing. On standard error, out of the way of scripts that read scores."""
         self.log(f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] {text}")
+        if self._bar is not None:
+            self._bar.clear()
         if not self.quiet:
             say(text, sys.stderr)
 
@@ -63,10 +66,21 @@ class Console:
 
     def progress(self, items: Iterator[T], count: int) -> Iterable[T]:
         if self.quiet or not sys.stderr.isatty():
-            return items
+            yield from items
+            return
         from tqdm import tqdm
 
-        return tqdm(items, total=count, leave=False, delay=0.5, unit="task")
+        with tqdm(total=count, leave=False, delay=0.5, unit="task", miniters=0) as self._bar:
+            for item in items:
+                self._bar.set_postfix_str("", refresh=False)
+                self._bar.update()
+                yield item
+
+    def beside_bar(self, text: str) -> None:
+        """What the task that the bar is waiting for has done."""
+        if self._bar is not None:
+            self._bar.set_postfix_str(text, refresh=False)
+            self._bar.update(0)
 
     def settings(self, values: Mapping[str, Any]) -> None:
         self.line("\n".join(["=" * 50, *(f"{name} = {value}" for name, value in values.items()), "=" * 50]))
