@@ -11,6 +11,7 @@ dependencies:
   - cloudpickle
   - filelock
   - h5py
+  - jinja2
   - joblib
   - matplotlib-base
   - numpy

@@ -34,7 +34,7 @@ def test_links_lead_somewhere(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
-@pytest.mark.parametrize("name", ["running.md", "new-method.md"])
+@pytest.mark.parametrize("name", ["running.md", "new-method.md", "simulation.md"])
 def test_the_examples_run(name, in_a_fresh_place, tmp_path):
     blocks = dict(re.findall(r"```(sh|python)\n(.*?)```", (ROOT / "docs" / name).read_text("utf-8"), re.S))
     assert main(shlex.split(blocks["sh"])[1:]) == 0
