@@ -41,6 +41,7 @@ def experiments(folder):
 def main():
     folder = Path(sys.argv[1])
     os.environ["RAY_OVERRIDE_RESOURCES"] = '{"CPU": 0}'  # So that all work runs on the added nodes.
+    os.environ["RAY_health_check_period_ms"] = "1000"  # noqa: SIM112
     ray = connect(None)
     del os.environ["RAY_OVERRIDE_RESOURCES"]
     address = ray.get_runtime_context().gcs_address
