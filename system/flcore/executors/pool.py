@@ -42,7 +42,7 @@ class _Worker:
         """Known from its first pulse."""
         self.attempt: tuple[Task, Watch] | None = None
         self.batches = 0
-        self._owes_answer = False
+        self._owes_answer = self._is_killed = False
         self._forget()
 
     def _forget(self) -> None:
@@ -79,12 +79,15 @@ class _Worker:
 
     def kill(self) -> None:
         """One that has not been heard from is still inside the interpreter that it comes from."""
+        self._is_killed = True
         with contextlib.suppress(psutil.Error):
             (self.process or self.connection.origin).kill()
 
     def _begin(self, job: bytes) -> None:
         if self.process is None:
             self.process = psutil.Process(wire.receive(self.connection.replies).pid)
+        if self._is_killed:  # It was forked just as its origin was killed.
+            raise EOFError
         if self._owes_answer:
             self._owes_answer = False
             self._answer()
@@ -160,7 +163,8 @@ class PoolExecutor:
         if self._unfinished:
             self._free.put(None)
             for worker in self._workers:
-                worker.kill()
+                if worker.process or worker.attempt:
+                    worker.kill()
         self._threads.shutdown(cancel_futures=True)
         for worker in self._workers:
             with contextlib.suppress(OSError):
