@@ -29,6 +29,8 @@ from flcore.results.files import RunFiles
 from flcore.results.result import Result
 from flcore.training.streams import global_streams_kept
 
+Scoring = Callable[[Federation], Evaluator]
+
 
 def run(*, quiet: bool = False, **settings: Any) -> Result:
     """Run one experiment, or resume it, and return its result.
@@ -55,7 +57,7 @@ def _files_of(job: Job, repeat: int) -> RunFiles:
     return RunFiles(Path(str(cfg.results_dir)) / f"{cfg.dataset}_{cfg.algorithm}_{cfg.goal}_{repeat}.h5")
 
 
-def run_repeat(job: Job, console: Console, scoring: type[Evaluator] = Evaluator) -> Result:
+def run_repeat(job: Job, console: Console, scoring: Scoring = Evaluator) -> Result:
     """Run or resume one repeat. A device fault in this process is met by going on in a new one."""
     files = _files_of(job, job.repeat)
     attempt: Callable[[], None] = partial(_attempt, job, console, scoring)
@@ -85,11 +87,11 @@ def _newest_checkpoint(files: RunFiles) -> tuple[Path, int] | None:
     return max(((path, path.stat().st_mtime_ns) for path in files.checkpoints.glob("server-*")), default=None)
 
 
-def _attempt_elsewhere(job: Job, quiet: bool, scoring: type[Evaluator], relay: Callable[[str], None]) -> None:
+def _attempt_elsewhere(job: Job, quiet: bool, scoring: Scoring, relay: Callable[[str], None]) -> None:
     _attempt(job, Console(quiet, relay), scoring)
 
 
-def _attempt(job: Job, console: Console, scoring: type[Evaluator]) -> None:
+def _attempt(job: Job, console: Console, scoring: Scoring) -> None:
     cfg = job.cfg
     with _faults_explained(), ExitStack() as settings:
         settings.enter_context(global_streams_kept())

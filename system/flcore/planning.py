@@ -49,7 +49,7 @@ def plan(given: Mapping[str, Any], tell: Tell) -> Job:
     cfg = cfg.replace(**{name: value for name, value in method.defaults.items() if given.get(name) is None})
     options = _method_options(method, given, tell)
     method = method.under(options)
-    _refuse_contradictions(cfg, method)
+    refuse_contradictions(cfg, method)
     if method.model:
         architecture = method.model(options)
         if given.get("model") not in (None, architecture.name):
@@ -113,7 +113,7 @@ def _method_options(method: Method, given: Mapping[str, Any], tell: Tell) -> Opt
     return method.options.parse(given)
 
 
-def _refuse_contradictions(cfg: Config, method: Method) -> None:
+def refuse_contradictions(cfg: Config, method: Method) -> None:
     if cfg.prev >= cfg.times:
         raise UsageError(
             f"-pv {cfg.prev} leaves none of the -t {cfg.times} repeats to run. Make -pv smaller than -t."

@@ -14,6 +14,7 @@ from flcore.planning import method_flags
 from flcore.plugins import load_plugins
 
 _DESCRIPTION = "Run one experiment. The same command resumes it, and a larger -gr extends it."
+_REPEATABLE = ("plugin", "party", "party_file", "categorical", "ignore")
 
 
 def main(argv: list[str]) -> None:
@@ -26,7 +27,7 @@ def read_settings(argv: list[str], command: str = "run", description: str = _DES
     early.add_argument("--config", nargs="?")
     early.add_argument("--plugin", nargs="?", action="append", default=[])
     found, _ = early.parse_known_args(argv)
-    from_file = _read_config(Path(found.config)) if found.config else {}
+    from_file = read_config(Path(found.config)) if found.config else {}
     # Before the flags are read, since a plugin's method may add some.
     load_plugins(list(filter(None, found.plugin)) or from_file.get("plugin", []))
     flags = vars(_parser(command, description).read(argv))
@@ -34,7 +35,7 @@ def read_settings(argv: list[str], command: str = "run", description: str = _DES
     return from_file | {name: value for name, value in flags.items() if value is not None}
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def read_config(path: Path) -> dict[str, Any]:
     try:
         values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
@@ -43,7 +44,7 @@ def _read_config(path: Path) -> dict[str, Any]:
         ) from None
     settings = {name.replace("-", "_"): value for name, value in values.items()}
     for name, value in settings.items():
-        if isinstance(value, dict) or (isinstance(value, list) and name != "plugin"):
+        if isinstance(value, dict) or (isinstance(value, list) and name not in _REPEATABLE):
             raise UsageError(f"{path}: `{name}` must be a single value, such as `global_rounds = 20`.")
     if plugins := settings.get("plugin"):
         settings["plugin"] = [
@@ -66,18 +67,18 @@ def _parser(command: str, description: str) -> Parser:
                 else f" (default: {field.default})"
             )
             choices = "|".join(field.metadata["choices"])
-            _add(group, name, field.metadata["short"], kind, field.metadata["help"] + default, choices)
+            add_flag(group, name, field.metadata["short"], kind, field.metadata["help"] + default, choices)
             declared.add(name)
     group = parser.add_argument_group("Methods' own flags; `flcore list algorithms NAME` explains each")
     kinds = {method.name: method.options.kinds() for method in METHODS}
     for name in (name for name in method_flags() if name not in declared):
         readers = {method: own[name] for method, own in kinds.items() if name in own}
         kind = bool if bool in readers.values() else str
-        _add(group, name, PFLLIB_METHOD_FLAGS.get(name), kind, ", ".join(readers) or "read by no method")
+        add_flag(group, name, PFLLIB_METHOD_FLAGS.get(name), kind, ", ".join(readers) or "read by no method")
     return parser
 
 
-def _add(group: Any, name: str, short: str | None, kind: Any, help: str, choices: str = "") -> None:
+def add_flag(group: Any, name: str, short: str | None, kind: Any, help: str, choices: str = "") -> None:
     # PFLlib's flags keep their underscores, ours are shown with hyphens, and each takes both.
     long = [f"--{name}", f"--{name.replace('_', '-')}"]
     spellings = [short, *long] if short else long[::-1]

@@ -23,7 +23,7 @@ def main(argv: list[str]) -> None:
         _add_flags(parser.add_argument_group(options.__doc__), options, tuple(options.fields()))
     _add_flags(parser.add_argument_group("As in `flcore run`"), Config, AS_IN_ANY_RUN)
     flags = {name: value for name, value in vars(parser.read(argv)).items() if value is not None}
-    from_file = run._read_config(Path(flags.pop("config"))) if "config" in flags else {}
+    from_file = run.read_config(Path(flags.pop("config"))) if "config" in flags else {}
     run_vertical(**from_file | flags)
 
 
@@ -36,6 +36,6 @@ def _add_flags(group: Any, options: type[Options], names: tuple[str, ...]) -> No
             spellings = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
             group.add_argument(*spellings, dest=name, action="append", metavar="X", help=help)
         else:
-            run._add(
+            run.add_flag(
                 group, name, field.metadata["short"], kinds[name], help, "|".join(field.metadata["choices"])
             )

@@ -35,7 +35,7 @@ def fit(store: Bundle, train_rows: np.ndarray, settings: Settings) -> Fitted:
         if getattr(settings, name):
             raise UsageError(f"{flag(name)} applies to texts made of words only. Leave it out.")
     if store.meta["features"]:
-        return _fit_table(store["x"][train_rows], store.meta["features"])
+        return fit_table(store["x"][train_rows], store.meta["features"])
     if store.meta["standardize"]:
         x = store["x"][train_rows]
         return Fitted(_moments(x, axis=(0, x.ndim - 1) if x.ndim > 2 else (0,)))
@@ -63,7 +63,7 @@ def _moments(x: np.ndarray, axis: tuple[int, ...]) -> dict[str, np.ndarray]:
     return {"mean": mean, "deviation": np.where(deviation > 1e-12 * np.abs(mean), deviation, 1.0)}
 
 
-def _fit_table(x: np.ndarray, features: list[dict[str, Any]]) -> Fitted:
+def fit_table(x: np.ndarray, features: list[dict[str, Any]]) -> Fitted:
     """Standardised numbers, then one indicator for each category and each gap that training rows have."""
     numeric = np.flatnonzero(["categories" not in feature for feature in features])
     indicators = [(column, np.nan) for column in numeric.tolist() if np.isnan(x[:, column]).any()]

@@ -40,6 +40,7 @@ SCORES = {
     "validation": Quantity("rs_val_acc", "Validation accuracy, %", 100),
     "balanced": Quantity("rs_test_balanced_acc", "Balanced test accuracy, %", 100),
     "auc": Quantity("rs_test_auc", "Test AUC, %", 100),
+    "r2": Quantity("rs_test_r2", "Test R2, %", 100),
     "loss": Quantity("rs_train_loss", "Training loss"),
 }
 TABLES = {"accuracy": "Test accuracy, %", "clients": "Across clients, %", "cost": "Cost"}
@@ -72,7 +73,7 @@ def _held_out(when: str) -> Measure:
 
 
 def first_to_reach(run: Run, target: float) -> int | None:
-    reached = np.flatnonzero(run.series["rs_test_acc"] >= target - 1e-12)
+    reached = np.flatnonzero(run.series.get("rs_test_acc", np.empty(0)) >= target - 1e-12)
     return int(reached[0]) if len(reached) else None
 
 
@@ -102,6 +103,8 @@ def measures(best_on_test: bool, target: float | None) -> dict[Column, Measure]:
         **({BEST_ON_TEST: lambda run: run.best_on_test} if best_on_test else {}),
         Column("balanced", "Balanced", "accuracy"): _reported("rs_test_balanced_acc"),
         Column("auc", "AUC", "accuracy"): _reported("rs_test_auc"),
+        Column("r2", "R2", "accuracy"): _reported("rs_test_r2"),
+        Column("rmse", "RMSE", "accuracy", is_share=False): _reported("rs_test_rmse"),
         Column("client_mean", "Client mean", "clients"): _across_clients(np.mean),
         Column("client_std", "Spread (std)", "clients"): _across_clients(np.std),
         Column("worst_decile", "Worst decile", "clients"): _across_clients(_worst_decile),

@@ -23,7 +23,7 @@ _FILES_A_PROCESS = 250
 _SERIES = (
     *("round", "round_seconds", "virtual_time", "steps", "bytes_up", "bytes_down", "epsilon"),
     *("rs_test_acc", "rs_val_acc", "rs_test_balanced_acc", "rs_test_auc", "rs_train_loss"),
-    "global/rs_test_acc",
+    *("global/rs_test_acc", "rs_test_r2", "rs_test_rmse"),
 )
 _NOT_SETTINGS = {"seed", "times", "prev", "plugin", *Hardware.fields(), *Files.fields(), *Inert.fields()}
 _PFLLIB_METHOD = r"[^_]*Fed[^_]*|Local|Ditto|APFL|APPLE|PerAvg|SCAFFOLD|MOON|FML|FD|GPFL|PFL-DA"
@@ -102,7 +102,8 @@ def _run(path: Path, file: h5py.File, at: str) -> Run:
     settings, seed = (_settings(config, file.attrs), file.attrs.get("seed", 0)) if is_ours else _named(path)
     status = str(file.attrs.get("status", "finished"))
     accuracy = _numbers(file, "rs_test_acc")
-    if accuracy is None or accuracy.ndim != 1 or (status == "finished" and np.isnan(accuracy).all()):
+    needs_accuracy = status == "finished" and "rs_test_r2" not in file
+    if accuracy is None or accuracy.ndim != 1 or (needs_accuracy and np.isnan(accuracy).all()):
         raise UsageError(f"{path}: it holds no test accuracy.")
     series = {"round": np.arange(len(accuracy), dtype=float)}
     for name in _SERIES:

@@ -141,7 +141,7 @@ class Rows:
         if features is None:
             flat = x.reshape(len(x), -1)
             return {split: flat[which] for split, which in rows.items()}, {"shape": x.shape[1:]} | self.pixels
-        fitted = encoders._fit_table(x[rows["train"]], features).arrays
+        fitted = encoders.fit_table(x[rows["train"]], features).arrays
         read = encoders.sample_reader(cast(Bundle, {"x": x}), cast(Bundle, fitted))
         return {split: read(which) for split, which in rows.items()}, {"inputs": _described(features, fitted)}
 

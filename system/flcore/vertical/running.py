@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from flcore import planning
 from flcore.config import Config
@@ -74,7 +74,7 @@ def _config(given: Mapping[str, Any], training: Training, tell: Callable[[str], 
     cfg = cfg.replace(executor=training.executor or ("pool" if (cfg.workers or 1) > 1 else "serial"))
     if cfg.local_learning_rate is None:
         cfg = cfg.replace(local_learning_rate=0.001 if cfg.optimizer == "adam" else 0.02)
-    planning._refuse_contradictions(cfg, VERTICAL)
+    planning.refuse_contradictions(cfg, VERTICAL)
     data_dir, results_dir = (
         str(Path(path).expanduser().absolute() if path else default_folder(name))
         for path, name in ((cfg.data_dir, "dataset"), (cfg.results_dir, "results"))
@@ -98,7 +98,7 @@ def _train(
         algorithm=name, model=network.name, dataset=columns.name, num_clients=columns.num_clients
     )
     job = Job(cfg, replace(VERTICAL, name=name), options, network, Shards(columns), True, repeat)
-    return run_repeat(job, console, cast(Any, partial(SplitEvaluator, labels)))
+    return run_repeat(job, console, partial(SplitEvaluator, labels))
 
 
 def _baselines(
