@@ -76,7 +76,9 @@ def _round_cost(name: str, settings: dict[str, Any]) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=("learn", "cost"))
-    parser.add_argument("--algorithms", nargs="+", default=METHODS.names())
+    parser.add_argument(
+        "--algorithms", nargs="+", default=[m.name for m in METHODS if not (m.model or m.defaults)]
+    )
     parser.add_argument("--device", default="cuda", help="for learn")
     parser.add_argument("--executor", default="pool", help="for learn")
     add_data_flags(parser)

@@ -11,7 +11,7 @@ from tests.comparing import assert_same_run, log_of, run
 from tests.tracing import Trace, assert_close
 
 every_method = pytest.mark.parametrize("method", list(METHODS), ids=lambda method: method.name)
-DRAW_ON_THE_DEVICE = ("FedGen", "FedCP", "CCVR")
+DRAW_ON_THE_DEVICE = ("FedGen", "FedCP", "CCVR", "FedNAS")
 """A card's generator gives other numbers than a CPU's."""
 
 
@@ -22,7 +22,7 @@ def state_of(trace):
 @every_method
 def test_graphs_match_plain_steps_and_the_cpu(method):
     flags = toys.short_flags(method) | {"model": toys.tiny_with_batch_norm, "learning_rate_decay": True}
-    flags |= {"dataset": toys.clients(sizes=(47, 11, 8)), "local_learning_rate": 0.02}
+    flags = {"dataset": toys.clients(sizes=(47, 11, 8)), "local_learning_rate": 0.02} | flags
     on_card = flags | {
         "device": "cuda",
         "server_device": "cuda:0",

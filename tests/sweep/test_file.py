@@ -75,7 +75,11 @@ def test_mistakes_are_refused_before_any_work(text, said, sweep):
 def test_every_suite_has_the_baselines_on_every_partition(name):
     suite = read_sweep(ROOT / "benchmarks" / f"{name}.toml", {})
     pairs = {(each.settings["dataset"], each.method.name) for each in suite.experiments}
-    wanted = BASELINES if name == "pfllib" else [*BASELINES, *(m.name for m in METHODS if not m.model)]
+    wanted = (
+        BASELINES
+        if name == "pfllib"
+        else [*BASELINES, *(m.name for m in METHODS if not m.name.startswith("FedNAS"))]
+    )
     assert pairs >= {(data, method) for data in suite.partitions for method in wanted} and suite.partitions
 
 

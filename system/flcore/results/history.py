@@ -69,7 +69,8 @@ class History:
 
     def write(self, path: Path) -> None:
         """Always a whole new file, so that the one at `path` can be read at any moment."""
-        with replacing(path) as draft, h5py.File(draft, "w", locking=False) as file:
+        # Made in memory, because HDF5 cannot close a file that it has failed to write.
+        with h5py.File.in_memory() as file:
             file.attrs.update(self.attributes | {"format_version": FORMAT_VERSION})
             for name in self.names() or _ALWAYS_PRESENT:
                 file[name] = self.series(name)
@@ -77,6 +78,10 @@ class History:
                 file[_ROUNDS + name] = _column([each[name] for each in self.rounds])
             for name, value in self.fixed.items():
                 file[name] = value
+            file.flush()
+            content = file.id.get_file_image()
+        with replacing(path) as draft:
+            draft.write_bytes(content)
 
     @classmethod
     def read(cls, path: Path, skip: tuple[str, ...] = ()) -> "History":

@@ -102,8 +102,8 @@ def _sweep(path: Path, file: Table, flags: Table) -> Sweep:
 
     seeds = list(dict.fromkeys(Config.parse({"seed": seed}).seed for seed in common.pop("seed", [0])))
     names = [str(name) for name in common.pop("algorithm", [Config.algorithm])]
-    # A method that builds its own model is not comparable on the sweep's, so it runs only when named.
-    everyone = [method for method in METHODS if not method.model]
+    # A method with a model or a recipe of its own is not comparable with the rest: it runs only when named.
+    everyone = [method for method in METHODS if not (method.model or method.defaults)]
     methods = {m.name: m for name in names for m in (everyone if fold(name) == "all" else [METHODS[name]])}
     of_method = _per_method(file.get("method", {}), "method", methods)
     partitions, of_data = _partitions(file.get("data", {}), path.parent, raw)

@@ -27,9 +27,7 @@ class Shards:
 
     def sizes(self, split: Split) -> np.ndarray:
         if split == "train" and self.few_shot:
-            return np.array(
-                [len(self._load_one(client, split)[1]) for client in range(self.source.num_clients)]
-            )
+            return self._few_shot_sizes
         if split == "test" or not self.validation_share:
             return self.source.sizes(split)
         whole = self.source.sizes("train")
@@ -45,6 +43,11 @@ class Shards:
             xs = tuple(np.pad(x, ((0, 0), (0, width - x.shape[1]))) for x in xs)
         return np.concatenate(xs), np.concatenate(ys)
 
+    @cached_property
+    def _few_shot_sizes(self) -> np.ndarray:
+        clients = range(self.source.num_clients)
+        return np.array([len(self._kept(i, "train", self.source.labels(i, "train"))) for i in clients])
+
     def _held_out(self, sizes: np.ndarray) -> np.ndarray:
         """At least one sample, unless that would leave none to train on."""
         return np.minimum(
@@ -52,17 +55,20 @@ class Shards:
         ).astype(int)
 
     def _load_one(self, client: int, split: Split) -> tuple[np.ndarray, np.ndarray]:
-        carved = split != "test" and self.validation_share > 0
-        x, y = self.source.load(client, "train" if carved else split)
-        if carved:
-            held_out = generator(("validation", client)).permutation(len(y)) < self._held_out(
-                np.array(len(y))
-            )
-            keep = held_out if split == "validation" else ~held_out
-            x, y = x[keep], y[keep]
-        if split == "train" and self.few_shot:
-            by_class = np.argsort(y, kind="stable")
-            place_in_class = np.arange(len(y)) - np.searchsorted(y[by_class], y[by_class])
-            keep = np.sort(by_class[place_in_class < self.few_shot])
-            x, y = x[keep], y[keep]
+        x, y = self.source.load(client, "train" if split != "test" and self.validation_share else split)
+        if (split != "test" and self.validation_share) or (split == "train" and self.few_shot):
+            kept = self._kept(client, split, y)
+            x, y = x[kept], y[kept]
         return (x[:, : self.spec.shape[0]] if self.spec.kind == "text" else x), y
+
+    def _kept(self, client: int, split: Split, labels: np.ndarray) -> np.ndarray:
+        """The rows of the client's stored training samples that are in `split`."""
+        rows = np.arange(len(labels))
+        if self.validation_share:
+            places = generator(("validation", client)).permutation(len(rows))
+            rows = rows[(places < self._held_out(np.array(len(rows)))) == (split == "validation")]
+        if split == "train" and self.few_shot:
+            by_class = rows[np.argsort(labels[rows], kind="stable")]
+            place_in_class = np.arange(len(rows)) - np.searchsorted(labels[by_class], labels[by_class])
+            rows = np.sort(by_class[place_in_class < self.few_shot])
+        return rows

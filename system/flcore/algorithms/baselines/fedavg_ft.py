@@ -8,8 +8,10 @@ from flcore.api import Message, Method, Options, UsageError, option, register
 
 
 class FineTuningOptions(Options):
-    fine_tuning_epochs: int = option(10, "epochs of fine-tuning, repeated for every evaluation", at_least=0)
-    head_only: bool = option(False, "fine-tune the head alone")
+    fine_tuning_epochs: int = option(
+        10, "epochs of fine-tuning, repeated for every evaluation", at_least=0, search=(1, 3)
+    )
+    head_only: bool = option(False, "fine-tune the head alone", search=(True,))
 
 
 class FineTuningServer(FedAvgServer):

@@ -19,7 +19,7 @@ class CFLOptions(Options):
         None, f"split only if the mean update is shorter (default: {STALLED} of the longest one)", at_least=0
     )
     eps2: float = option(0.0, "split only if some member's update is longer", at_least=0)
-    warmup_rounds: int = option(5, "rounds before the first split", at_least=0)
+    warmup_rounds: int = option(5, "rounds before the first split", at_least=0, search=(1, 20))
 
 
 def bipartition(distances: np.ndarray) -> list[list[int]]:

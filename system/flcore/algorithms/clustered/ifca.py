@@ -11,7 +11,7 @@ from flcore.api import Client, Message, Method, Model, Options, Reply, Server, o
 
 
 class IFCAOptions(Options):
-    num_clusters: int = option(4, "models that clients choose among", at_least=1)
+    num_clusters: int = option(4, "models that clients choose among", at_least=1, search=(2, 8))
 
 
 class IFCAServer(Server):

@@ -15,9 +15,9 @@ RIDGE = 1e-5
 
 
 class CCVROptions(Options):
-    virtual_samples: int = option(200, "features drawn for each class", at_least=1)
+    virtual_samples: int = option(200, "features drawn for each class", at_least=1, search=(1000,))
     server_epochs: int = option(10, "passes over them, after the last round", at_least=0)
-    server_learning_rate: float = option(0.01, "step size of those passes", at_least=0)
+    server_learning_rate: float = option(0.01, "step size of those passes", at_least=0, search=(0.001, 0.1))
 
 
 class Moments(NamedTuple):

@@ -8,7 +8,7 @@ from flcore.api import Client, Message, Method, Options, Pull, Reply, option, re
 
 
 class FedADMMOptions(Options):
-    rho: float = option(1.0, "weight of the Lagrangian's quadratic term", above=0)
+    rho: float = option(1.0, "weight of the Lagrangian's quadratic term", above=0, search=(0.1, 0.01))
     server_learning_rate: float | None = option(
         None, "step size along the mean upload (default: the share of all clients that sent one)", at_least=0
     )

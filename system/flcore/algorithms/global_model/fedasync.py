@@ -9,10 +9,15 @@ from flcore.api import Method, Options, Reply, option, reads, register
 
 
 class FedAsyncOptions(Options):
-    alpha: float = option(0.6, "share of the mix that a fresh reply gets", above=0, at_most=1)
+    alpha: float = option(
+        0.6, "share of the mix that a fresh reply gets", above=0, at_most=1, search=(0.3, 0.9, 0.1)
+    )
     mu: float = option(0.005, "strength of the pull towards the model received (the paper's rho)", at_least=0)
     staleness: str = option(
-        "polynomial", "how age lowers that share", choices=("constant", "polynomial", "hinge")
+        "polynomial",
+        "how age lowers that share",
+        choices=("constant", "polynomial", "hinge"),
+        search=("hinge",),
     )
     staleness_power: float = option(0.5, "polynomial: the share falls as (age + 1) to minus this", at_least=0)
     hinge_age: int = option(4, "hinge: the age up to which the share stays whole", at_least=0)

@@ -12,9 +12,15 @@ IN_TURN, LEAST_SIMILAR, MOST_SIMILAR = range(3)
 
 
 class FedCrossOptions(Options):
-    fedcross_alpha: float = option(0.99, "share of itself that a model keeps", at_least=0, at_most=1)
+    fedcross_alpha: float = option(
+        0.99, "share of itself that a model keeps", at_least=0, at_most=1, search=(0.9, 0.5)
+    )
     collaberative_model_select_strategy: int = option(
-        LEAST_SIMILAR, "partner: 0 each in turn, 1 the least similar, 2 the most", at_least=0, at_most=2
+        LEAST_SIMILAR,
+        "partner: 0 each in turn, 1 the least similar, 2 the most",
+        at_least=0,
+        at_most=2,
+        search=(0,),
     )
     first_stage_bound: int = option(0, "rounds of plain averaging before crossing begins", at_least=0)
 

@@ -8,7 +8,7 @@ from flcore.api import Client, Message, Method, Options, Pull, Reply, option, re
 
 
 class FedDynOptions(Options):
-    alpha: float = option(0.01, "strength of the dynamic regulariser", above=0)
+    alpha: float = option(0.01, "strength of the dynamic regulariser", above=0, search=(0.1, 0.001))
 
 
 class FedDynServer(FedAvgServer):

@@ -14,7 +14,9 @@ from flcore.trees import map_tensors
 class FedGenOptions(Options):
     noise_dim: int = option(512, "width of the generator's noise", at_least=1)
     hidden_dim: int = option(512, "width of its hidden layer", at_least=1)
-    generator_learning_rate: float = option(0.005, "its step size under Adam", at_least=0)
+    generator_learning_rate: float = option(
+        0.005, "its step size under Adam", at_least=0, search=(0.0005, 0.02)
+    )
     server_epochs: int = option(1000, "steps, not epochs, that it takes a round", at_least=0)
     localize_feature_extractor: bool = option(False, "share the head alone")
 

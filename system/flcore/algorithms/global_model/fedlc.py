@@ -10,7 +10,7 @@ ABSENT = 1e-8
 
 
 class FedLCOptions(Options):
-    tau: float = option(1.0, "scale of the margins", at_least=0)
+    tau: float = option(1.0, "scale of the margins", at_least=0, search=(0.1, 0.5, 2.0))
 
 
 def calibrated_loss(model: Model, batch: Batch, margins: Tensor) -> Tensor:

@@ -9,8 +9,8 @@ from flcore.api import Batch, Message, Method, Model, Options, option, register
 
 
 class FedNTDOptions(Options):
-    beta: float = option(1.0, "weight of the not-true distillation", at_least=0)
-    tau: float = option(1.0, "its temperature", above=0)
+    beta: float = option(1.0, "weight of the not-true distillation", at_least=0, search=(0.3, 3.0))
+    tau: float = option(1.0, "its temperature", above=0, search=(3.0,))
 
 
 def not_true(logits: Tensor, labels: Tensor, tau: float) -> Tensor:

@@ -5,7 +5,9 @@ from flcore.api import Message, Method, Model, Options, Pull, option, plain_desc
 
 
 class FedProxOptions(Options):
-    mu: float = option(0.01, "strength of the pull towards the global model", at_least=0)
+    mu: float = option(
+        0.01, "strength of the pull towards the global model", at_least=0, search=(0.1, 0.001, 1.0)
+    )
 
 
 class FedProxClient(FedAvgClient):

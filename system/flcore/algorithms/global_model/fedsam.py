@@ -9,7 +9,9 @@ from flcore.api import Batch, Message, Method, Model, Options, Rate, cross_entro
 
 
 class FedSAMOptions(Options):
-    rho: float = option(0.1, "radius within which the worst point is sought", at_least=0)
+    rho: float = option(
+        0.1, "radius within which the worst point is sought", at_least=0, search=(0.02, 0.05, 0.5)
+    )
 
 
 def sharpness_aware_step(model: Model, batch: Batch, rate: Rate, rho: float) -> Tensor:

@@ -9,7 +9,7 @@ from flcore.api import Batch, Message, Method, Model, Options, option, register
 
 
 class MOONOptions(Options):
-    mu: float = option(1.0, "weight of the contrastive loss", at_least=0)
+    mu: float = option(1.0, "weight of the contrastive loss", at_least=0, search=(0.1, 5.0, 10.0))
     tau: float = option(0.5, "its temperature", above=0)
 
 

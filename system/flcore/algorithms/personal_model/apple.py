@@ -11,8 +11,12 @@ from flcore.api import Batch, Message, Method, Model, Options, Rate, Weights, cr
 
 
 class APPLEOptions(Options):
-    dr_learning_rate: float = option(0.001, "step size of the weights on the cores", at_least=0)
-    mu: float = option(0.1, "pull of those weights towards the clients' shares of the data", at_least=0)
+    dr_learning_rate: float = option(
+        0.001, "step size of the weights on the cores", at_least=0, search=(0.01, 0.0001)
+    )
+    mu: float = option(
+        0.1, "pull of those weights towards the clients' shares of the data", at_least=0, search=(0.01, 1.0)
+    )
     L: float = option(0.1, "share of the rounds over which that pull fades", at_least=0)
 
 

@@ -2,17 +2,23 @@
 
 from flcore.algorithms.baselines.fedavg import FedAvgClient, FedAvgServer
 from flcore.algorithms.personal import PersonalClient
-from flcore.api import Message, Method, Options, Pull, option, register
+from flcore.api import Message, Method, Options, Pull, option, plain_descent, register
 
 
 class DittoOptions(Options):
-    mu: float = option(0.1, "strength of the pull on the personal model (the paper's lambda)", at_least=0)
+    mu: float = option(
+        0.1,
+        "strength of the pull on the personal model (the paper's lambda)",
+        at_least=0,
+        search=(1.0, 0.01, 2.0),
+    )
     plocal_epochs: int = option(1, "epochs of personal training a round", at_least=0)
 
 
 class DittoClient(PersonalClient, FedAvgClient):
     options: DittoOptions
 
+    @plain_descent
     def train(self, msg: Message) -> Message:
         personal = self.predictor(msg)
         self.fit(personal, epochs=self.options.plocal_epochs, pull=Pull(msg["model"], self.options.mu))

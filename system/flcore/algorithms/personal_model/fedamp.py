@@ -17,8 +17,12 @@ from flcore.api import Message, Method, Options, Pull, Reply, option, register
 
 class FedAMPOptions(Options):
     alphaK: float = option(0.05, "step size of the attentive message passing", above=0)
-    sigma: float = option(1.0, "squared distance at which attention falls to 1/e", above=0)
-    lamda: float = option(0.005, "strength of the pull, before division by alphaK", at_least=0)
+    sigma: float = option(
+        1.0, "squared distance at which attention falls to 1/e", above=0, search=(10.0, 0.1)
+    )
+    lamda: float = option(
+        0.005, "strength of the pull, before division by alphaK", at_least=0, search=(0.05, 0.0005)
+    )
 
 
 class FedAMPServer(BankServer):

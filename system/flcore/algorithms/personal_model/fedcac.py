@@ -13,8 +13,12 @@ from flcore.api import Client, Message, Method, Options, Reply, Weights, option,
 
 
 class FedCACOptions(Options):
-    tau: float = option(0.5, "share of each tensor that is critical", at_least=0, at_most=1)
-    beta: float = option(100.0, "rounds after which critical weights are no longer shared", above=0)
+    tau: float = option(
+        0.5, "share of each tensor that is critical", at_least=0, at_most=1, search=(0.8, 0.2)
+    )
+    beta: float = option(
+        100.0, "rounds after which critical weights are no longer shared", above=0, search=(10.0,)
+    )
 
 
 def overlaps(masks: list[Weights]) -> np.ndarray:

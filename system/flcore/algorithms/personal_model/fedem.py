@@ -11,7 +11,7 @@ from flcore.api import Batch, Client, Message, Method, Model, Options, Reply, Se
 
 
 class FedEMOptions(Options):
-    num_components: int = option(3, "models in the mixture", at_least=1)
+    num_components: int = option(3, "models in the mixture", at_least=1, search=(2, 4))
 
 
 class FedEMServer(Server):

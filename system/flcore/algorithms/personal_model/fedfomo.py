@@ -13,7 +13,9 @@ from flcore.api import Message, Method, Model, Options, Reply, Samples, Server, 
 
 
 class FedFomoOptions(Options):
-    M: int = option(5, "models that a client downloads, at most the number selected", at_least=0)
+    M: int = option(
+        5, "models that a client downloads, at most the number selected", at_least=0, search=(10, 2)
+    )
     exploration: float = option(0.3, "chance at first that a download is random", at_least=0, at_most=1)
     exploration_decay: float = option(0.05, "how much that chance falls a round", at_least=0)
 

@@ -6,7 +6,7 @@ from flcore.api import Message, Method, Options, Pull, option, register
 
 
 class FedMTLOptions(Options):
-    lamda: float = option(0.1, "strength of the pull towards the mean model", at_least=0)
+    lamda: float = option(0.1, "strength of the pull towards the mean model", at_least=0, search=(0.01, 1.0))
     mu: float = option(0.0, "weight decay", at_least=0)
 
 

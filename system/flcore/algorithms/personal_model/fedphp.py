@@ -11,8 +11,12 @@ from flcore.api import Batch, Message, Method, Model, Options, option, register
 
 
 class FedPHPOptions(Options):
-    lamda: float = option(0.1, "the feature discrepancy's share of the loss", at_least=0, at_most=1)
-    mu: float = option(0.9, "momentum that the inherited model reaches by the end", at_least=0, at_most=1)
+    lamda: float = option(
+        0.1, "the feature discrepancy's share of the loss", at_least=0, at_most=1, search=(0.01, 0.5)
+    )
+    mu: float = option(
+        0.9, "momentum that the inherited model reaches by the end", at_least=0, at_most=1, search=(0.5,)
+    )
 
 
 def widths_around_the_mean(distances: Tensor) -> Tensor:

@@ -26,9 +26,15 @@ from flcore.api import (
 
 class FedSelectOptions(Options):
     personal_growth: float = option(
-        0.1, "share of the shared weights that turn personal in a round", at_least=0, at_most=1
+        0.1,
+        "share of the shared weights that turn personal in a round",
+        at_least=0,
+        at_most=1,
+        search=(0.25, 0.05),
     )
-    personal_limit: float = option(0.8, "share of a tensor that may be personal", at_least=0, at_most=1)
+    personal_limit: float = option(
+        0.8, "share of a tensor that may be personal", at_least=0, at_most=1, search=(0.3, 0.5)
+    )
 
 
 class FedSelectServer(Server):

@@ -15,8 +15,10 @@ class KNNPerOptions(Options):
     lamda: float | None = option(
         None, "the vote's share of the prediction (default: tuned by each client)", at_least=0, at_most=1
     )
-    neighbours: int = option(10, "samples that vote", at_least=1)
-    kernel_scale: float = option(1.0, "distance at which a vote's weight falls to 1/e", above=0)
+    neighbours: int = option(10, "samples that vote", at_least=1, search=(5, 20))
+    kernel_scale: float = option(
+        1.0, "distance at which a vote's weight falls to 1/e", above=0, search=(10.0, 0.1)
+    )
 
 
 class Memorising(Model):

@@ -8,7 +8,9 @@ from flcore.api import Batch, Message, Method, Model, Options, Rate, cross_entro
 
 
 class PerAvgOptions(Options):
-    beta: float | None = option(None, "outer step size (default: -lr, the inner one)", at_least=0)
+    beta: float | None = option(
+        None, "outer step size (default: -lr, the inner one)", at_least=0, search=(0.01, 0.1, 0.001)
+    )
 
 
 def meta_step(model: Model, pair: Batch, rate: Rate, outer_rate: Rate, batch_size: int) -> Tensor:

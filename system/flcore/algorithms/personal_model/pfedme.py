@@ -18,20 +18,26 @@ from flcore.api import (
     Weights,
     cross_entropy,
     option,
+    reads,
     register,
 )
 
 
 class PFedMeOptions(Options):
-    beta: float = option(1.0, "share of the clients' mean taken into the global model", at_least=0)
-    lamda: float = option(15.0, "strength of the tie between personal and local model", at_least=0)
+    beta: float = option(
+        1.0, "share of the clients' mean taken into the global model", at_least=0, search=(2.0,)
+    )
+    lamda: float = option(
+        15.0, "strength of the tie between personal and local model", at_least=0, search=(5.0, 30.0)
+    )
     K: int = option(5, "personal steps on each batch", at_least=1)
-    p_learning_rate: float = option(0.01, "size of those steps", at_least=0)
+    p_learning_rate: float = option(0.01, "size of those steps", at_least=0, search=(0.03, 0.003))
 
 
 class PFedMeServer(FedAvgServer):
     options: PFedMeOptions
 
+    @reads("model", only_mean=True)
     def aggregate(self, replies: Iterable[Reply]) -> None:
         before = self.parameters(self.state.model)
         super().aggregate(replies)

@@ -20,7 +20,9 @@ MOST_SIMILAR = 0.9999  # Keeps a client's weight on itself finite.
 
 
 class PFedSimOptions(Options):
-    warmup_share: float = option(0.5, "share of the rounds that are FedAvg's", at_least=0, at_most=1)
+    warmup_share: float = option(
+        0.5, "share of the rounds that are FedAvg's", at_least=0, at_most=1, search=(0.3, 0.7, 0.1)
+    )
 
 
 class PFedSimServer(FedAvgServer):

@@ -11,7 +11,9 @@ from flcore.api import Batch, Message, Method, Model, Options, Reply, Server, op
 
 
 class FDOptions(Options):
-    lamda: float = option(1.0, "weight of the cross-entropy with the class's teacher", at_least=0)
+    lamda: float = option(
+        1.0, "weight of the cross-entropy with the class's teacher", at_least=0, search=(0.1, 10.0, 0.01)
+    )
 
 
 class FDServer(Server):

@@ -17,7 +17,9 @@ NEGLIGIBLE = 1e-3
 
 
 class FedPACOptions(Options):
-    lamda: float = option(1.0, "weight of the distance to the class's prototype", at_least=0)
+    lamda: float = option(
+        1.0, "weight of the distance to the class's prototype", at_least=0, search=(0.1, 5.0)
+    )
 
 
 def collaboration(variances: np.ndarray, gram: np.ndarray) -> np.ndarray:

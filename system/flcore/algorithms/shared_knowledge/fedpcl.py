@@ -16,7 +16,7 @@ CLIP = 10.0
 
 
 class FedPCLOptions(Options):
-    tau: float = option(0.07, "temperature of the contrastive loss", above=0)
+    tau: float = option(0.07, "temperature of the contrastive loss", above=0, search=(0.2, 0.5))
 
 
 def filled(own: Message, prototypes: Tensor) -> Tensor:

@@ -12,7 +12,9 @@ from flcore.api import Batch, Message, Method, Model, Options, Reply, Server, op
 
 
 class FedProtoOptions(Options):
-    lamda: float = option(1.0, "weight of the distance to the class's prototype", at_least=0)
+    lamda: float = option(
+        1.0, "weight of the distance to the class's prototype", at_least=0, search=(0.1, 10.0, 0.01)
+    )
 
 
 class FedProtoServer(Server):

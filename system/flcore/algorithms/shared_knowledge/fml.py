@@ -11,8 +11,12 @@ CLIP = 10.0
 
 
 class FMLOptions(Options):
-    alpha: float = option(0.5, "the labels' share of the personal model's loss", at_least=0, at_most=1)
-    beta: float = option(0.5, "the labels' share of the shared model's loss", at_least=0, at_most=1)
+    alpha: float = option(
+        0.5, "the labels' share of the personal model's loss", at_least=0, at_most=1, search=(0.9, 0.1)
+    )
+    beta: float = option(
+        0.5, "the labels' share of the shared model's loss", at_least=0, at_most=1, search=(0.9, 0.1)
+    )
 
 
 def pupil_loss(pupil: Tensor, teacher: Tensor, labels: Tensor, label_share: float) -> Tensor:

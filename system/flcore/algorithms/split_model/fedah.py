@@ -11,8 +11,8 @@ from flcore.api import Client, Message, Method, Options, option, register
 
 
 class FedAHOptions(Options):
-    eta: float = option(1.0, "step size of the gate", at_least=0)
-    plocal_epochs: int = option(1, "epochs on the gate, and then on the head", at_least=0)
+    eta: float = option(1.0, "step size of the gate", at_least=0, search=(0.1,))
+    plocal_epochs: int = option(1, "epochs on the gate, and then on the head", at_least=0, search=(3,))
 
 
 class FedAHClient(Client):

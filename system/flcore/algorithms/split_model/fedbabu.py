@@ -7,7 +7,9 @@ from flcore.api import Message, Method, Model, Options, option, register
 
 
 class FedBABUOptions(Options):
-    fine_tuning_epochs: int = option(10, "epochs on the whole model after the last round", at_least=0)
+    fine_tuning_epochs: int = option(
+        10, "epochs on the whole model after the last round", at_least=0, search=(5, 1)
+    )
 
 
 class FedBABUClient(FedAvgClient):

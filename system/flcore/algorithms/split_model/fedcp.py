@@ -15,7 +15,9 @@ KERNEL_WIDTHS = (20.0, 30.0, 40.0, 100.0)
 
 
 class FedCPOptions(Options):
-    lamda: float = option(1.0, "weight of the MMD between local and global features", at_least=0)
+    lamda: float = option(
+        1.0, "weight of the MMD between local and global features", at_least=0, search=(5.0, 0.1)
+    )
 
 
 class ConditionalPolicy(Model):

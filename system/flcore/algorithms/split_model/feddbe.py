@@ -9,8 +9,12 @@ from flcore.api import Batch, DataSpec, Message, Method, Model, Options, option,
 
 
 class FedDBEOptions(Options):
-    kl_weight: float = option(50.0, "weight of the distance to the consensus mean (kappa)", at_least=0)
-    momentum: float = option(1.0, "share of each batch in the running mean feature", at_least=0, at_most=1)
+    kl_weight: float = option(
+        50.0, "weight of the distance to the consensus mean (kappa)", at_least=0, search=(1.0, 10.0)
+    )
+    momentum: float = option(
+        1.0, "share of each batch in the running mean feature", at_least=0, at_most=1, search=(0.1,)
+    )
 
 
 class WithOffset(Model):

@@ -12,7 +12,9 @@ from flcore.api import Client, DataSpec, Message, Method, Model, Options, Reply,
 
 
 class FedGCOptions(Options):
-    lamda: float = option(1.0, "the server's step on the heads, as a multiple of -lr", at_least=0)
+    lamda: float = option(
+        1.0, "the server's step on the heads, as a multiple of -lr", at_least=0, search=(10.0, 0.1)
+    )
 
 
 class OwnClasses(Model):

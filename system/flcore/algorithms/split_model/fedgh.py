@@ -11,7 +11,9 @@ from flcore.api import Message, Method, Options, Reply, option, register
 
 
 class FedGHOptions(Options):
-    server_learning_rate: float = option(0.01, "step size of the server's pass over the means", at_least=0)
+    server_learning_rate: float = option(
+        0.01, "step size of the server's pass over the means", at_least=0, search=(0.1, 0.001)
+    )
 
 
 class FedGHServer(FedAvgServer):

@@ -10,8 +10,10 @@ from flcore.api import Batch, DataSpec, Message, Method, Model, Options, option,
 
 
 class GPFLOptions(Options):
-    lamda: float = option(0.01, "weight of the distance to the class's global embedding", at_least=0)
-    mu: float = option(0.1, "weight decay of the embeddings and the valve", at_least=0)
+    lamda: float = option(
+        0.01, "weight of the distance to the class's global embedding", at_least=0, search=(0.1, 0.001)
+    )
+    mu: float = option(0.1, "weight decay of the embeddings and the valve", at_least=0, search=(0.01, 0.0))
 
 
 class Valved(Model):

@@ -15,7 +15,9 @@ MIXTURES = 10
 
 
 class PFedFDAOptions(Options):
-    covariance_ridge: float = option(1.0, "added to the diagonal of a local covariance", above=0)
+    covariance_ridge: float = option(
+        1.0, "added to the diagonal of a local covariance", above=0, search=(0.1, 0.01)
+    )
 
 
 def with_linear_head(model: Model, spec: DataSpec, options: Options) -> Model:

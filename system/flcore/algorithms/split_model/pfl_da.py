@@ -9,7 +9,9 @@ from flcore.api import Message, Method, Model, Options, Pull, option, register
 
 
 class PFLDAOptions(Options):
-    lamda: float = option(1.0, "weight of the squared distance between own and global head", at_least=0)
+    lamda: float = option(
+        1.0, "weight of the squared distance between own and global head", at_least=0, search=(0.1, 0.01)
+    )
 
 
 class PFLDAClient(FedAvgClient):
