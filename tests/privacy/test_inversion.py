@@ -23,6 +23,7 @@ def test_real_digits_are_rebuilt_unless_noise_hides_them(tmp_path, data_dir):
     found, hidden = plain.rounds.loc[1], private.rounds.loc[1]
     assert found["psnr"] > found["baseline_psnr"] + 10
     assert hidden["psnr"] < hidden["baseline_psnr"] == found["baseline_psnr"]
+    assert run(tmp_path / "sparse", flags, top_k=0.01).rounds.loc[1, "psnr"] < found["psnr"] - 10
     assert f"PSNR value is {found['psnr']:.2f} dB" in log_of(plain)
     assert Image.open(plain.path.with_suffix("") / "inversion" / "round-1.png").size == (108, 108)
 
