@@ -55,12 +55,12 @@ def store(result: Result, baselines: Comparison) -> None:
 
 def comparison(result: Result) -> Comparison:
     """The final held-out scores of a vertical run, and of the baselines stored with it."""
-    found = {result.config["algorithm"]: headline(result.stored.rows[-1])}
-    for key in sorted(result.stored.fixed, key=_with_numbers_in_order):
-        if key.startswith(BASELINES):
-            _, name, measure = key.split("/")
-            found.setdefault(name, {})[measure] = float(result.stored.fixed[key])
-    return found
+    own, fixed = headline(result.stored.rows[-1]), result.stored.fixed
+    names = {key.split("/")[1] for key in fixed if key.startswith(BASELINES)}
+    return {result.config["algorithm"]: own} | {
+        name: {measure: float(fixed[f"{BASELINES}{name}/{measure}"]) for measure in own}
+        for name in sorted(names, key=_with_numbers_in_order)
+    }
 
 
 def table(results: Sequence[Result]) -> str:
