@@ -10,7 +10,7 @@ dependencies:
   - charset-normalizer
   - cloudpickle
   - filelock
-  - h5py>=3.13
+  - h5py
   - jinja2
   - joblib
   - matplotlib-base

@@ -101,10 +101,14 @@ def large_models(options: argparse.Namespace) -> None:
 
 
 def rounds(options: argparse.Namespace) -> None:
-    flags = f"-data {overlapping('MNIST', 10**6, 12, options)} -m DNN -algo Ditto -jr 2e-6 --eval-clients 4"
+    flags = f"-data {overlapping('MNIST', 10**6, 12, options)} -m DNN -algo Ditto -jr 2e-6 --eval-clients 20"
     run = measure(f"{flags} -gr 2000", options.data_dir, look_every=0.5)
     peaks = (f"{run.peak(last - 499, last):.3f} GB up to round {last}" for last in range(500, 2001, 500))
-    print(f"Ditto, two new clients of a million in every round: {', '.join(peaks)}")
+    print(f"Ditto, two new clients of a million in every round: {', '.join(peaks)}", flush=True)
+    flags = f"-data {overlapping('Digits', 10**6, 12, options)} -m MLR -jr 2e-6"
+    run = measure(f"{flags} -gr 2000", options.data_dir, look_every=0.5)
+    peaks = (f"{run.peak(last - 499, last):.3f} GB up to round {last}" for last in range(500, 2001, 500))
+    print(f"FedAvg, scoring 1,000 clients in every round: {', '.join(peaks)}")
 
 
 def runs(options: argparse.Namespace) -> None:

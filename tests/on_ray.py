@@ -8,10 +8,12 @@ from pathlib import Path
 
 import psutil
 
+import flcore
 from flcore.executors.cluster import connect
 from tests import toys
 from tests.comparing import log_of, run, wait_until
 
+VERTICAL = {"global_rounds": 4, "batch_size": 100, "baselines": False, "quiet": True}
 AS_IF_UNDISTURBED = dict.fromkeys(("lost node", "faults"), {"algorithm": "Ditto", "plugin": None})  # noqa: RUF024
 
 
@@ -76,6 +78,7 @@ def main():
     wait_until(lambda: ray.cluster_resources().get("CPU") == 2)
     for name in experiments(folder).keys() - AS_IF_UNDISTURBED.keys():
         on_ray(name)
+    flcore.run_vertical(**VERTICAL, executor="ray", ray_address=address, results_dir=folder / "vertical")
     assert "overdue" in log_of(on_ray("faults", "train-card-0", "predictor-sleep-0", stall_seconds=0.5))
     threading.Thread(target=kill_the_node_that_stalls, daemon=True).start()
     on_ray("lost node", "train-sleep-0")

@@ -44,7 +44,8 @@ def run(*, quiet: bool = False, **settings: Any) -> Result:
     results = []
     for repeat in range(cfg.prev, cfg.times):
         results.append(run_repeat(replace(job, repeat=repeat), console))
-        console.repeat_summary(results[-1])
+        with console.logging_to(_files_of(job, repeat).log):
+            console.repeat_summary(results[-1])
     seconds_a_repeat = (time.perf_counter() - started) / len(results)
     results = _earlier_repeats(job, results[0], console) + results
     console.final_summary(results, seconds_a_repeat)

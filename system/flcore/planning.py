@@ -10,7 +10,6 @@ from flcore.api import Method
 from flcore.config import PFLLIB_METHOD_FLAGS, Config, Inversion
 from flcore.data import from_clients, open_dataset
 from flcore.data.spec import FederatedData
-from flcore.engine import selection
 from flcore.engine.inversion import check_attackable
 from flcore.engine.job import Job, Station
 from flcore.errors import UsageError
@@ -176,12 +175,6 @@ def _fitted_to_data(cfg: Config, data: FederatedData) -> Config:
             raise UsageError(
                 f"None of the {members} clients of {data.name} has {split} samples. Partition it again."
             )
-    most = members if cfg.random_join_ratio else selection.cohort_size(cfg, members)
-    if cfg.client_drop_rate < 1 and not selection.arrival_count(cfg, most):
-        raise UsageError(
-            f"-cdr {cfg.client_drop_rate} rounds the uploads of {most} selected down to none in every round. "
-            "Lower -cdr, or raise -jr."
-        )
     has_validation = data.sizes("validation").any()
     if has_validation and cfg.validation_share:
         raise UsageError(f"{data.name} already has a validation split. Leave --validation-share out.")

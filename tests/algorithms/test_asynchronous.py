@@ -60,6 +60,17 @@ def test_a_slow_upload_changes_who_lands_first(tmp_path):
     assert run.states[2].virtual_time == pytest.approx(1 + 1 + 8 * 39)
 
 
+def test_a_client_that_cannot_meet_the_deadline_is_tried_once_a_round(profiles):
+    run = Trace("FedBuff", profiles=profiles, deadline=5)
+    assert [(seen.accepted, seen.late) for seen in run.attendance] == [([0, 1], [2])] * 2
+    assert run.states[2].virtual_time == 12
+
+
+def test_an_upload_can_be_lost_with_one_client_at_work():
+    run = Trace("FedAsync", rounds=12, join_ratio=0.1, client_drop_rate=0.4)
+    assert any(seen.dropped for seen in run.attendance) and all(seen.accepted for seen in run.attendance)
+
+
 def test_clients_are_computed_several_at_a_time():
     class Counting(SerialExecutor):
         def map(self, shared, tasks):

@@ -135,12 +135,43 @@ def test_the_parent_killed_at_thirty_random_moments(tmp_path):
     assert not (tmp_path / "killed" / "previous").exists()
 
 
-def test_the_command_survives_signals_and_its_terminal_and_leaves_nothing_behind(tmp_path, data_dir):
-    flags = {"algorithm": "SCAFFOLD", "model": "DNN", "join_ratio": 0.3, "global_rounds": 60, "device": "cpu"}
-    flags |= {"data_dir": data_dir, "workers": 2}
+TALKATIVE = """
+from dataclasses import replace
+from flcore.algorithms import METHODS
+from flcore.api import register
+
+quiet = METHODS["SCAFFOLD"]
+
+class Server(quiet.server):
+    def broadcast(self):
+        print("server", flush=True)
+        return super().broadcast()
+
+class Client(quiet.client):
+    def train(self, msg):
+        print("client", flush=True)
+        return super().train(msg)
+
+register(replace(quiet, name="Talkative", server=Server, client=Client))
+"""
+
+
+def test_the_command_survives_signals_and_its_terminal_and_leaves_nothing_behind(
+    tmp_path, data_dir, monkeypatch
+):
+    monkeypatch.setattr(METHODS, "_entries", dict(METHODS._entries))
+    flags = {
+        "algorithm": "Talkative",
+        "model": "DNN",
+        "join_ratio": 0.3,
+        "global_rounds": 60,
+        "device": "cpu",
+    }
+    flags |= {"data_dir": data_dir, "workers": 2, "plugin": tmp_path / "talkative.py"}
+    flags["plugin"].write_text(TALKATIVE)
     command = [sys.executable, ROOT / "system" / "main.py", f"--results-dir={tmp_path}"]
     command += [f"--{name}={value}" for name, value in flags.items()]
-    path = tmp_path / "Digits_SCAFFOLD_test_0.h5"
+    path = tmp_path / "Digits_Talkative_test_0.h5"
     for blow, status, code in (
         (signal.SIGTERM, "interrupted", 130),
         (signal.SIGKILL, "running", -signal.SIGKILL),

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -27,6 +28,16 @@ def test_ray_gives_the_bits_of_one_machine_whatever_fails(tmp_path):
             tmp_path / "here" / name, flags | on_ray.AS_IF_UNDISTURBED.get(name, {}), executor="serial"
         )
         assert_same_run(flcore.load(theirs), ours)
+    (theirs,) = (tmp_path / "vertical").glob("*.h5")
+    assert_same_run(
+        flcore.load(theirs), flcore.run_vertical(**on_ray.VERTICAL, results_dir=tmp_path / "here")
+    )
+
+
+def test_no_cluster_is_started_that_could_not_be_made_private(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(is_initialized=lambda: False))
+    with pytest.raises(flcore.UsageError, match="imported already"):
+        run(tmp_path, on_ray.experiments(tmp_path)["rough"], executor="ray")
 
 
 def test_without_ray_the_install_line_is_given(tmp_path, monkeypatch):

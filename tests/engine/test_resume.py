@@ -1,4 +1,5 @@
 import errno
+from unittest import mock
 
 import pytest
 
@@ -122,6 +123,37 @@ def test_a_full_disk_is_named_and_loses_nothing(tmp_path, monkeypatch):
         patch.setattr(treefile, "save_file", full)
         run(tmp_path / "full", FLAGS)
     assert_same_run(run(tmp_path / "full", FLAGS), run(tmp_path / "whole", FLAGS))
+
+
+@pytest.mark.parametrize("limit", [100, 9_000, 20_000])
+def test_a_result_file_that_cannot_be_written_is_named_and_the_last_one_stays(limit, tmp_path, capfd):
+    import resource
+
+    first = run(tmp_path, FLAGS, global_rounds=2)
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, before[1]))
+    try:
+        with pytest.raises(OSError, match="File too large"):
+            first.stored.write(first.path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert flcore.load(first.path).history.equals(first.history) and not capfd.readouterr().err
+
+
+def test_a_checkpoint_that_cannot_be_opened_just_now_is_not_given_up(tmp_path, monkeypatch):
+    run(tmp_path, FLAGS, global_rounds=2)
+    with monkeypatch.context() as patch, pytest.raises(flcore.RunError, match="Too many open files"):
+        patch.setattr(
+            treefile, "safe_open", mock.Mock(side_effect=OSError(errno.EMFILE, "Too many open files"))
+        )
+        run(tmp_path, FLAGS)
+    assert "Resuming from round 2" in log_of(run(tmp_path, FLAGS))
+
+
+def test_the_log_has_the_settings_the_reason_for_a_new_start_and_the_summary(tmp_path):
+    run(tmp_path, FLAGS, global_rounds=1)
+    log = log_of(run(tmp_path, FLAGS, global_rounds=1, mu=0.3))
+    assert log.index("mu = 0.3") < log.index("differs in mu") < log.index("Final accuracy")
 
 
 def test_early_stopping_watches_validation_data_alone(tmp_path):

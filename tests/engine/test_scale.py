@@ -91,6 +91,14 @@ def test_a_sample_of_clients_is_scored_as_it_would_be_among_all(tmp_path):
     assert list(run(tmp_path / "other", FLAGS, eval_clients=4, seed=1).clients["client"]) == ids
 
 
+def test_a_history_that_waits_on_disk_is_stored_whole(tmp_path, monkeypatch, crash_at):
+    in_memory = run(tmp_path / "memory", FLAGS)
+    monkeypatch.setattr("flcore.results.spool._SMALL_BYTES", 0)
+    with crash_at(round=3):
+        run(tmp_path / "disk", FLAGS)
+    assert_same_run(run(tmp_path / "disk", FLAGS), in_memory)
+
+
 @pytest.fixture(scope="module")
 def million(tmp_path_factory):
     folder = tmp_path_factory.mktemp("million")

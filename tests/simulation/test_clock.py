@@ -92,6 +92,12 @@ def test_whole_epochs_may_exceed_the_configured_ones():
     assert_same(Trace("FedNova", completeness="ADU-3-4").server(), Trace("FedNova", local_epochs=3).server())
 
 
+def test_a_pass_that_measures_is_not_cut_short(profiles):
+    flags = {"rounds": 1, "local_learning_rate": 0, "alignment_epochs": 0}
+    whole, cut = (Trace("FedAS", profiles=profiles(work=[share] * 3), **flags) for share in (1, 0.01))
+    assert (whole.states[1].steps, cut.states[1].steps) == (9 + 9, 3 + 9)
+
+
 def test_over_selection_takes_the_first_to_reply(profiles):
     run = Trace("FedAvg", rounds=1, join_ratio=0.67, over_selection=0.5, profiles=profiles(latency=[9, 2, 5]))
     assert (run.attendance[0].accepted, run.attendance[0].late, run.states[1].virtual_time) == (
@@ -145,13 +151,13 @@ def test_the_same_bits_for_any_workers_and_across_a_resume(algorithm, tmp_path, 
 
 
 @pytest.mark.parametrize(
-    "method", [m for m in METHODS if m.name != "Centralized" and not m.model], ids=lambda method: method.name
+    "method", [m for m in METHODS if m.name != "Centralized"], ids=lambda method: method.name
 )
 def test_every_method_takes_rough_clients(method):
-    flags = ROUGH | toys.short_flags(method) | {"train_slow_rate": 0.3, "send_slow_rate": 0.3}
-    run = Trace(
-        method.name, rounds=3, dataset=toys.clients(sizes=toys.TEN_SIZES), **flags | {"batch_size": 2}
-    )
+    flags = ROUGH | {"train_slow_rate": 0.3, "send_slow_rate": 0.3, "batch_size": 2}
+    flags |= {"dataset": toys.clients(sizes=toys.TEN_SIZES)} | toys.short_flags(method)
+    Trace(method.name, rounds=1, completeness="ADU-2-3", **toys.short_flags(method))  # More than its share.
+    run = Trace(method.name, rounds=3, **flags)
     assert np.isfinite(run.scores[""]["test_loss"]).all() and run.states[-1].virtual_time > 3
     for seen in run.attendance if run.federation.server.buffer_size is None else ():
         assert sorted(seen.unavailable + seen.dropped + seen.late + seen.accepted) == seen.selected

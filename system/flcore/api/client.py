@@ -1,7 +1,9 @@
 """The client's side of a method."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from fractions import Fraction
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -76,6 +78,15 @@ class Client(Party):
     def varying(self, number: float) -> Rate:
         """For `inputs`: a number that changes from one round or client to the next."""
         return self.tensor(float(number)) if self._workspace.replays else number
+
+    @contextmanager
+    def in_full(self) -> Iterator[None]:
+        """For passes that measure rather than train: simulated partial work does not change their length."""
+        share, self._workspace.share_of_work = self._workspace.share_of_work, Fraction(1)
+        try:
+            yield
+        finally:
+            self._workspace.share_of_work = share
 
     def infer(self, module: nn.Module, data: Samples | None = None) -> Tensor:
         """The module's output for every sample, in evaluation mode and without gradients."""

@@ -4,12 +4,13 @@ import importlib
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stderr, redirect_stdout
 from typing import Any
 
 import flcore
 from flcore.errors import RunError, UsageError
 from flcore.executors.processes import NURSERY
-from flcore.files import say
+from flcore.files import Outlasting, say
 from flcore.names import unknown_name
 
 COMMANDS = {
@@ -44,7 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         elif command in COMMANDS:
             if command == "run" and "torch" not in sys.modules:
                 NURSERY.start()  # So that the workers' PyTorch loads while ours does.
-            importlib.import_module(f"flcore.cli.{command}").main(rest)
+            with redirect_stdout(Outlasting(sys.stdout)), redirect_stderr(Outlasting(sys.stderr)):
+                importlib.import_module(f"flcore.cli.{command}").main(rest)
         else:
             raise unknown_name("command", command, COMMANDS)
     except (UsageError, RunError) as error:

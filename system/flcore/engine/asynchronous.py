@@ -41,6 +41,8 @@ class AsynchronousRound:
         wanted = min(federation.server.buffer_size, len(federation.pool))
         while len(replies) < wanted and failures < _PATIENCE * max(wanted, federation.cohort_size):
             self._dispatch()
+            if not self.flights and len(self._heard()) >= len(federation.pool):
+                break
             if not self.flights:
                 self.draft.virtual_time += DISPATCH
                 failures += 1
@@ -51,10 +53,13 @@ class AsynchronousRound:
         self.draft.flights = self.flights
         federation.aggregate(iter(replies))
 
+    def _heard(self) -> set[int]:
+        """Those who have replied in this round, in time or not. They wait for the next model."""
+        return {*self.attendance.accepted, *self.attendance.late}
+
     def _dispatch(self) -> None:
         federation, now = self.federation, self.draft.virtual_time
-        # One whose reply is in the buffer waits for the model that it leads to.
-        busy = {flight["client"] for flight in self.flights} | {*self.attendance.accepted}
+        busy = {flight["client"] for flight in self.flights} | self._heard()
         free, self.dispatches = federation.cohort_size - len(self.flights), self.dispatches + 1
         pool = self.population.available(federation.pool, self.round, math.floor(now))
         rng = generator((federation.job.seed, self.round, self.dispatches, "selection"))

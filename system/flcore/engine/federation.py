@@ -98,8 +98,8 @@ class Federation:
             what = "A card" if self.cfg.device == "cuda" else "The machine"
             if not self.executor.make_room():
                 raise RunError(
-                    f"{what} ran out of memory after {self.state.round} rounds{culprit}, with one client "
-                    "at a time. Free some (on a card, --server-device cpu does) and resume; or lower -lbs "
+                    f"{what} ran out of memory after {self.state.round} rounds{culprit}. Free some, "
+                    "with fewer --workers or on a card with --server-device cpu, and resume; or lower -lbs "
                     "or the model's size."
                 )
             self._tell(f"{what} ran out of memory: going on with fewer clients at once.")
@@ -279,6 +279,12 @@ class Federation:
         if cfg.over_selection and (is_asynchronous or self.server.one_at_a_time):
             raise UsageError(
                 f"{name} never waits for a cohort, so it cannot use --over-selection. Leave it out."
+            )
+        most = len(self.candidates) if cfg.random_join_ratio else self.cohort_size
+        if not is_asynchronous and cfg.client_drop_rate < 1 and not selection.arrival_count(cfg, most):
+            raise UsageError(
+                f"-cdr {cfg.client_drop_rate} rounds the uploads of {most} selected down to none in every "
+                "round. Lower -cdr, or raise -jr."
             )
         if is_asynchronous and (cfg.random_join_ratio or cfg.sampler not in ("uniform", "available")):
             raise UsageError(

@@ -24,6 +24,7 @@ from flcore.results.board import Board
 from flcore.results.console import Console
 from flcore.results.files import RunFiles
 from flcore.results.history import History, NewerFormatError, summarised
+from flcore.results.spool import Spool
 from flcore.simulation.waiting import Attendance
 from flcore.uploads.faults import faulty_clients
 
@@ -79,9 +80,8 @@ class Journal:
         if reason or not restored:
             place = self.files.move_aside()
             self.checkpoints = self._checkpoints_on_disk()
-            self.console.line(
-                f"Not resuming the earlier run: {reason or 'it has no checkpoint'}. It is now in {place}"
-            )
+            reason = reason or "it has no checkpoint that is whole"
+            self.console.line(f"Not resuming the earlier run: {reason}. It is now in {place}")
             return None
         state, seconds = restored
         self.files.shelve(stored.rows[-1]["round"] if stored.attributes["status"] == "finished" else None)
@@ -109,6 +109,10 @@ class Journal:
             "versions": json.dumps(versions | {"torch": str(torch.__version__), "numpy": np.__version__}),
             "hardware": f"{platform.machine()} {platform.system()}; {hardware}",
         }
+        with self.files.writing():
+            self._spool = Spool(self.files.result.parent)
+        for table in (self.history.rows, self.history.rounds):
+            table[:] = map(self._spool.lightened, table)
         self._sizes = {split: job.shards.sizes(split) for split in ("train", "validation", "test")}
         self.history.fixed = self._sample_counts("clients/", self._scored)
         if self.cfg.eval_clients:
@@ -127,7 +131,9 @@ class Journal:
 
     def record_round(self, state: RunState, attendance: Attendance, leakage: dict[str, float]) -> None:
         clients = {name: np.array(sorted(ids), np.int32) for name, ids in vars(attendance).items()}
-        self.history.rounds.append({"virtual_time": state.virtual_time, **clients, **leakage})
+        self.history.rounds.append(
+            self._spool.lightened({"virtual_time": state.virtual_time} | clients | leakage)
+        )
 
     def record(self, state: RunState, scores: dict[str, Scores]) -> None:
         now = time.perf_counter()
@@ -138,7 +144,7 @@ class Journal:
         sizes = {split: counts[self._scored] for split, counts in self._sizes.items()}
         for series, values in scores.items():
             row |= summarised(values, sizes, prefix=series and f"{series}/")
-        self.history.rows.append(row)
+        self.history.rows.append(self._spool.lightened(row))
         self._recorded_at = now
         if self._result_pace.is_due():
             with self._result_pace.timed():
@@ -166,16 +172,14 @@ class Journal:
             self.files.save_weights(None, self._exported(weights))
 
     def close(self, status: str) -> None:
+        # After a device fault or on a full disk this fails too; the cause to report is the first one.
+        with contextlib.suppress(*(() if status == "finished" else (RunError, RuntimeError))):
+            self._write(status)
+            if status not in ("finished", "diverged"):
+                self._save(status)
+        self._spool.close()
         if self._board:
             self._board.close()
-        if status == "finished":
-            self._write(status)
-            return
-        # After a device fault or on a full disk this fails too; the cause to report is the first one.
-        with contextlib.suppress(RunError, RuntimeError):
-            self._write(status)
-            if status != "diverged":
-                self._save(status)
 
     def _save(self, status: str) -> None:
         if self._latest and not self.checkpoints.holds(self._latest[0]):

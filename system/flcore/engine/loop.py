@@ -31,6 +31,7 @@ def run_rounds(
         journal.close("diverged" if isinstance(error, DivergedError) else "failed")
         console.log(f"{type(error).__name__}: {error}")
         raise
+    journal.close("finished")
 
 
 def _rounds(evaluator: Evaluator, journal: Journal, console: Console) -> None:
@@ -66,7 +67,6 @@ def _rounds(evaluator: Evaluator, journal: Journal, console: Console) -> None:
             journal.files.save_export(name, text)
     if cfg.num_new_clients:
         journal.record_held_out(evaluator.score_held_out())
-    journal.close("finished")
 
 
 def _report(evaluator: Evaluator, journal: Journal, console: Console) -> None:

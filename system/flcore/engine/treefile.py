@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from flcore.errors import UsageError
+from flcore.errors import RunError, UsageError
 from flcore.files import replacing
 from flcore.trees import Tree, bytes_of
 
@@ -93,8 +93,10 @@ def _opened(path: Path) -> Iterator[Any]:
                     f"{path} was written by a newer flcore. Upgrade flcore, or start again with --fresh."
                 )
             yield file
-    except (SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
+    except (SafetensorError, FileNotFoundError, ValueError, KeyError, TypeError) as error:
         raise DamagedError(f"{path.name}: {error}") from error
+    except OSError as error:  # The file may well be whole, so the run must not be given up for it.
+        raise RunError(f"Cannot read {path}: {error}. Mend that, and run the same command again.") from error
 
 
 def _checksum(metadata: Mapping[str, str], tensors: Iterator[Tensor]) -> str:

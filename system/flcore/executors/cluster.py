@@ -19,6 +19,7 @@ from flcore.errors import UsageError
 from flcore.executors.processes import search_path
 from flcore.extras import optional
 
+_BEYOND_LOOPBACK = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # Despite its name, it holds on Linux too.
 _private_sessions: set[str] = set()
 
 
@@ -32,12 +33,17 @@ def connect(address: str | None) -> Any:
     address = address or os.environ.get("RAY_ADDRESS")
     if not address and "ray" not in sys.modules:
         # Ray reads these as it is imported. Without them, anyone who reaches its ports could run code.
-        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        os.environ.setdefault(_BEYOND_LOOPBACK, "0")
         os.environ.setdefault("RAY_AUTH_MODE", "token")
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     ray = optional("ray", "ray", "--executor ray")
     if ray.is_initialized():
         return ray
+    if not address and _BEYOND_LOOPBACK not in os.environ:
+        raise UsageError(
+            "Ray has been imported already, which is too late for flcore to start a cluster that is private. "
+            "Take that import out, or call ray.init() yourself first."
+        )
     quietly = {"logging_level": logging.ERROR, "log_to_driver": True}
     with _own_signals_kept():
         if address:

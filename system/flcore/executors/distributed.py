@@ -73,7 +73,7 @@ class RayExecutor:
         for task in tasks:
             self._waiting.append(_Sent(task, luggage))
             self._attempt(self._waiting[-1], self._copy_of(task))
-            while len(self._waiting) >= (self._most or _TASKS_AHEAD * self._places):
+            while len(self._waiting) >= (self._most or _TASKS_AHEAD * max(self._places, 1)):
                 yield self._next()
         while self._waiting:
             yield self._next()
@@ -95,7 +95,7 @@ class RayExecutor:
     def _count_places(self) -> int:
         """Nodes may have come or gone."""
         there = ray.cluster_resources()
-        return max(1, min(int(there.get(kind, 0) // need) for kind, need in self._needs.items()))
+        return min(int(there.get(kind, 0) // need) for kind, need in self._needs.items())
 
     def _attempt(self, sent: _Sent, copy: Any = None) -> None:
         task = sent.task
@@ -158,6 +158,12 @@ class RayExecutor:
         gap, started, waited = min(_LOOK_SECONDS, self._patience / 10), time.monotonic(), 0.0
         while not (done := ray.wait(sent.attempts[1 - TRIES :], timeout=gap)[0]):
             waited += gap
+            if waited >= self._patience and not self._count_places():  # Until then, nodes may be joining.
+                needs = " and ".join(f"{need} {kind}" for kind, need in self._needs.items())
+                raise RunError(
+                    f"No node of the Ray cluster offers the {needs} that {sent.task} needs. Add one, or "
+                    "change -dev or --threads. The same command resumes the run."
+                )
             if waited >= self._patience * len(sent.attempts) and len(sent.attempts) < TRIES:
                 self._tell(
                     f"{sent.task.subject} is overdue: starting it again, to take whichever ends first."

@@ -18,6 +18,7 @@ from flcore.engine.faults import is_out_of_memory
 from flcore.errors import RunError, UsageError
 from flcore.executors import wire
 from flcore.executors.session import Session
+from flcore.files import Outlasting
 from flcore.training import pulse
 
 _PULSE_SECONDS = 0.2
@@ -47,9 +48,12 @@ class _Servant(Session):
 
     def call(self, pickled_function: bytes) -> None:
         """The function is given a way to print a line through the run's process."""
+        for number in (signal.SIGINT, signal.SIGTERM):  # A run in the background passes SIGINT on ignored.
+            signal.signal(number, signal.default_int_handler)
         pickle.loads(pickled_function)(self._send)
 
     def serve(self, request_descriptor: int) -> None:
+        sys.stdout, sys.stderr = Outlasting(sys.stdout), Outlasting(sys.stderr)
         self._send(Pulse(os.getpid(), 0))
         threading.Thread(target=self._beat, daemon=True).start()
         for name, *arguments in _requests(request_descriptor):

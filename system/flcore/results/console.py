@@ -9,7 +9,7 @@ from typing import Any, TextIO, TypeVar
 
 import numpy as np
 
-from flcore.files import say
+from flcore.files import say, writing_to
 from flcore.results.result import Result
 
 T = TypeVar("T")
@@ -27,6 +27,8 @@ class Console:
     def __init__(self, quiet: bool = False, relay: Callable[[str], None] = say) -> None:
         self.quiet, self._relay = quiet, relay
         self._log: TextIO | None = None
+        self._unlogged: list[str] = []
+        """Said while it was still open which folder the log would be in."""
         self._bar: Any = None
         self._told: set[str] = set()
 
@@ -44,7 +46,9 @@ class Console:
             say(text, sys.stderr)
 
     def log(self, text: str) -> None:
-        if self._log:
+        if not self._log:
+            self._unlogged.append(text)
+        else:
             with contextlib.suppress(OSError, ValueError):
                 print(text, file=self._log, flush=True)
 
@@ -55,8 +59,11 @@ class Console:
 
     @contextlib.contextmanager
     def logging_to(self, path: Path) -> Iterator[None]:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self._log = log = path.open("a", encoding="utf-8")
+        with writing_to(path.parent):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._log = log = path.open("a", encoding="utf-8")
+        while self._unlogged:
+            self.log(self._unlogged.pop(0))
         try:
             yield
         finally:

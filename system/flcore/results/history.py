@@ -1,5 +1,6 @@
 """The h5 result format; docs/results.md describes it."""
 
+import io
 import json
 import re
 from collections.abc import Mapping
@@ -24,6 +25,29 @@ _ROUNDS = "rounds/"
 
 class NewerFormatError(UsageError):
     pass
+
+
+class _FailingLast(io.FileIO):
+    """Reports a failed write only at the end, because HDF5 cannot close a file that it could not write."""
+
+    _error: OSError | None = None
+
+    def write(self, content: Any) -> int:
+        rest = memoryview(content).cast("B")
+        try:
+            while rest and not self._error:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self._error = error
+        return len(content)
+
+    def truncate(self, size: int | None = None) -> int:
+        return 0 if self._error else super().truncate(size)
+
+    def __exit__(self, *details: Any) -> None:
+        super().__exit__(*details)
+        if self._error:
+            raise self._error
 
 
 def summarised(
@@ -59,7 +83,7 @@ class History:
         # A global model may first exist after some rounds.
         present = next((row[name] for row in self.rows if name in row), np.nan)
         absent = np.full(np.shape(present), np.nan)
-        return np.array([row.get(name, absent) for row in self.rows])
+        return np.array([np.asarray(row.get(name, absent)) for row in self.rows])
 
     def names(self) -> list[str]:
         return list(dict.fromkeys(name for row in (*self.rows[:1], *self.rows[-1:]) for name in row))
@@ -69,8 +93,7 @@ class History:
 
     def write(self, path: Path) -> None:
         """Always a whole new file, so that the one at `path` can be read at any moment."""
-        # Made in memory, because HDF5 cannot close a file that it has failed to write.
-        with h5py.File.in_memory() as file:
+        with replacing(path) as draft, _FailingLast(draft, "w+") as disk, h5py.File(disk, "w") as file:
             file.attrs.update(self.attributes | {"format_version": FORMAT_VERSION})
             for name in self.names() or _ALWAYS_PRESENT:
                 file[name] = self.series(name)
@@ -78,10 +101,6 @@ class History:
                 file[_ROUNDS + name] = _column([each[name] for each in self.rounds])
             for name, value in self.fixed.items():
                 file[name] = value
-            file.flush()
-            content = file.id.get_file_image()
-        with replacing(path) as draft:
-            draft.write_bytes(content)
 
     @classmethod
     def read(cls, path: Path, skip: tuple[str, ...] = ()) -> "History":
@@ -116,9 +135,9 @@ def _rows(columns: Mapping[str, np.ndarray]) -> list[dict[str, Any]]:
 
 
 def _column(values: list[Any]) -> np.ndarray:
-    if not isinstance(values[0], np.ndarray):
+    if not np.ndim(values[0]):
         return np.array(values)
     ragged = np.empty(len(values), h5py.vlen_dtype(values[0].dtype))
     for place, value in enumerate(values):
-        ragged[place] = value
+        ragged[place] = np.asarray(value)
     return ragged

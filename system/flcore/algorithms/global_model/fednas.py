@@ -193,9 +193,10 @@ class SearchClient(TrainClient):
     def paired(self, epoch: int) -> Samples:
         """The training half, each sample carrying a random one of the validation half: pixels, then label."""
         training, validation = self.halves
-        (drawn,) = self.batches(
-            data=validation, epochs=1, batch_size=len(training) + 1, purpose=f"pairs {epoch}"
-        )
+        with self.in_full():
+            (drawn,) = self.batches(
+                data=validation, epochs=1, batch_size=len(training) + 1, purpose=f"pairs {epoch}"
+            )
         rows = torch.cat([drawn.x.flatten(1), drawn.y[:, None]], 1)
         return training.with_extra(torch.cat([rows, rows[: len(training) - len(rows)]]))
 

@@ -58,7 +58,8 @@ class FedASClient(Client):
                 batch_size=ALIGNMENT_BATCH,
             )  # fmt: skip
         self.fit(model)
-        measured = self.fit(model, step=squared_gradient, epochs=1, training=False, purpose="fisher")
+        with self.in_full():
+            measured = self.fit(model, step=squared_gradient, epochs=1, training=False, purpose="fisher")
         self.state.model = model.state_dict()
         return {"model": self.shared(self.state.model), "fisher": measured.loss * measured.steps}
 
