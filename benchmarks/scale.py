@@ -106,8 +106,8 @@ def rounds(options: argparse.Namespace) -> None:
     peaks = (f"{run.peak(last - 499, last):.3f} GB up to round {last}" for last in range(500, 2001, 500))
     print(f"Ditto, two new clients of a million in every round: {', '.join(peaks)}", flush=True)
     flags = f"-data {overlapping('Digits', 10**6, 12, options)} -m MLR -jr 2e-6"
-    run = measure(f"{flags} -gr 2000", options.data_dir, look_every=0.5)
-    peaks = (f"{run.peak(last - 499, last):.3f} GB up to round {last}" for last in range(500, 2001, 500))
+    run = measure(f"{flags} -gr 400", options.data_dir, look_every=0.5)
+    peaks = (f"{run.peak(last - 99, last):.3f} GB up to round {last}" for last in range(100, 401, 100))
     print(f"FedAvg, scoring 1,000 clients in every round: {', '.join(peaks)}")
 
 

@@ -17,7 +17,7 @@ from runners import records, tables
 from runners.follow import RunFailedError, follow
 from runners.programs import CORES, CPU_ONLY, NEEDS_FLAG, PROGRAMS
 from runners.records import Record
-from workloads import METHODS, MODELS, WORKLOADS, Workload, add_data_flags, client_files, data_dir_of
+from workloads import METHODS, MODELS, UNTUNED, WORKLOADS, Workload, add_data_flags, client_files, data_dir_of
 
 PROBES = ["overhead", "start-up"]
 """Measurements of the image workload that have tables of their own."""
@@ -25,6 +25,7 @@ GROUPS = {
     "reference": ["image", "lstm", "fasttext"],
     "models": list(MODELS),
     "methods": list(METHODS),
+    "untuned": list(UNTUNED),
     "all": [*(name for name in WORKLOADS if name != "whole-resnet18"), *PROBES],
 }
 _START_UP_PASSES = 3

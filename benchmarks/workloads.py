@@ -85,12 +85,18 @@ METHODS = {
     "scaffold": _fashion("SCAFFOLD", 6000, "-slr 1"),
     "moon": _fashion("MOON", 3000, "-mu 1 -tau 0.5"),
 }
+UNTUNED = {
+    "batch-64": replace(_fashion("FedAvg", 12_800), batch_size=64),
+    "large-images": Workload("BenchTinyImagenet", "TinyImagenet", f"--rows 480 {_EQUAL}", clients=4),
+    "many-clients": Workload("BenchFashionMNIST5600", "FashionMNIST", f"--rows 5600 {_EQUAL}", clients=200),
+}
 WORKLOADS = {
     "image": Workload("BenchFashionMNIST", "FashionMNIST", peers=("PFLlib", *_SIMULATORS)),
     "lstm": _news("LSTM", 1500),
     "fasttext": _news("fastText", 7600),
     **MODELS,
     **METHODS,
+    **UNTUNED,
     "cross-device": Workload(
         "BenchCifar10x1000",
         "Cifar10",
@@ -113,7 +119,7 @@ def add_data_flags(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME=PATH",
-        help="upstream files of FashionMNIST, MNIST, Cifar10, HAR or AGNews (default: download them)",
+        help="upstream files of FashionMNIST, MNIST, Cifar10, HAR, AGNews or TinyImagenet (default: fetch)",
     )
     parser.add_argument(
         "--scratch",

@@ -1,8 +1,13 @@
-"""The memory that this process may really use."""
+"""The memory that this process may really use, and how it is handed out."""
 
+import ctypes
+import platform
 from pathlib import Path
 
 import psutil
+
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def available_memory(
@@ -21,6 +26,22 @@ def available_memory(
                 # Cached files are left out of what is used: the kernel gives them up when asked.
                 spare.append(int(text) - _counters(folder / "memory.stat").get(used, 0))
     return min(spare)
+
+
+def keep_freed_memory() -> None:
+    """glibc would hand each large gradient back to the system, and fault it in again at the next step."""
+    if _GLIBC:
+        _GLIBC.mallopt(
+            _M_MMAP_THRESHOLD, 2**25
+        )  # Larger blocks, such as embedding tables, would fragment it.
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 2**28)
+        _GLIBC.mallopt(_M_ARENA_MAX, 1)
+
+
+def release_freed_memory() -> None:
+    """Small things that last, such as a round's scores, split the kept blocks, and the gaps add up."""
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)
 
 
 def kills_for_memory() -> int:

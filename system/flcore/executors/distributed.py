@@ -26,12 +26,11 @@ from flcore.engine.tasks import ClientTask, Outcome, Task
 from flcore.errors import RunError
 from flcore.executors import remote, wire
 from flcore.executors.cluster import is_private
-from flcore.executors.pool import TRIES
+from flcore.executors.pool import TRIES, tasks_ahead
 from flcore.executors.session import Held
 from flcore.executors.supervision import BUSY_PATIENCE
 from flcore.trees import map_tensors, tensors
 
-_TASKS_AHEAD = 4
 _SLOWER_THAN_ANY = 4
 _LOOK_SECONDS = 1.0
 
@@ -69,11 +68,11 @@ class RayExecutor:
 
     def map(self, shared: Message, tasks: Iterable[Task]) -> Iterator[Outcome]:
         luggage = replace(self._luggage, shared=ray.put(wire.pack(shared)))
-        self._places = self._count_places()
+        self._places, ahead = self._count_places(), tasks_ahead(shared)
         for task in tasks:
             self._waiting.append(_Sent(task, luggage))
             self._attempt(self._waiting[-1], self._copy_of(task))
-            while len(self._waiting) >= (self._most or _TASKS_AHEAD * max(self._places, 1)):
+            while len(self._waiting) >= (self._most or ahead * max(self._places, 1)):
                 yield self._next()
         while self._waiting:
             yield self._next()

@@ -1,7 +1,5 @@
 """How many workers this machine can take, and the settings that get the most from its cores."""
 
-import ctypes
-import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,11 +7,10 @@ import torch
 from joblib import cpu_count
 from threadpoolctl import threadpool_limits
 
-from flcore.machine import available_memory
+from flcore.machine import available_memory, keep_freed_memory
 
 _WORKER_BYTES = 600 * 2**20
 _MODELS_A_WORKER = 8
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def workers_that_fit(threads: int, model_bytes: int) -> int:
@@ -25,7 +22,7 @@ def workers_that_fit(threads: int, model_bytes: int) -> int:
 @contextmanager
 def cpu_settings(threads: int, onednn: bool = True) -> Iterator[None]:
     """The same in the server's process and in every worker, or their sums would differ in the last bit."""
-    _keep_freed_memory()
+    keep_freed_memory()
     before, had_onednn = torch.get_num_threads(), torch.backends.mkldnn.enabled
     try:
         with threadpool_limits(threads, user_api="blas"):
@@ -38,12 +35,3 @@ def cpu_settings(threads: int, onednn: bool = True) -> Iterator[None]:
         torch.set_flush_denormal(False)
         torch.set_num_threads(before)
         setattr(torch.backends.mkldnn, "enabled", had_onednn)  # noqa: B010
-
-
-def _keep_freed_memory() -> None:
-    """glibc would hand each large gradient back to the system, and fault it in again at the next step."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 2**25)  # Larger blocks, such as embedding tables, would fragment the heap.
-        mallopt(_M_TRIM_THRESHOLD, 2**28)
-        mallopt(_M_ARENA_MAX, 1)

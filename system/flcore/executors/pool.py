@@ -25,14 +25,19 @@ from flcore.executors.session import Held
 from flcore.executors.supervision import BUSY_PATIENCE, Watch
 from flcore.executors.worker import Pulse
 from flcore.machine import kills_for_memory
-from flcore.trees import map_tensors, tensors
+from flcore.trees import map_tensors, size_in_bytes, tensors
 
 TRIES = 3
-_TASKS_AHEAD = 4  # For each worker; it bounds the replies that wait in memory for their turn.
+_LARGE_MESSAGE = 2**25
 _LOOKS_A_PATIENCE = 20
 _LONGER_NEXT_TIME = 4
 _OUT_OF_MEMORY = "ran out of memory", "Free some memory, or lower -lbs or the model's size."
 _DIED = "died", "The system's log may say why, and --executor serial shows a crash as it happens."
+
+
+def tasks_ahead(shared: Message) -> int:
+    """For each worker. More keep them busy behind a slow task, but their replies wait in memory."""
+    return 4 if size_in_bytes(shared) < _LARGE_MESSAGE else 2
 
 
 class _Worker:
@@ -142,10 +147,11 @@ class PoolExecutor:
 
     def map(self, shared: Message, tasks: Iterable[Task]) -> Iterator[Outcome]:
         waiting: deque[Future[Outcome]] = deque()
+        ahead = tasks_ahead(shared)
         for task in tasks:
             waiting.append(self._threads.submit(self._run, shared, task))
             self._unfinished.add(waiting[-1])
-            while len(waiting) >= _TASKS_AHEAD * len(self._workers):
+            while len(waiting) >= ahead * len(self._workers):
                 yield self._result(waiting.popleft())
         while waiting:
             yield self._result(waiting.popleft())
