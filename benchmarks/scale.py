@@ -12,6 +12,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -124,16 +125,33 @@ def runs(options: argparse.Namespace) -> None:
 
 
 def simulation(options: argparse.Namespace) -> None:
-    """Every mode is on but changes no work, so that the rounds differ by the simulation alone."""
-    flags = (
-        f"-data {overlapping('MNIST', 1000, 100, options)} -m DNN -jr 0.1 -gr {3 * options.rounds} -eg 1000"
-    )
-    modes = "--availability LN-0 --connectivity HOMO-0 --completeness PDU-0 --responsiveness UNI-5-1000000"
-    seconds: dict[str, list[float]] = {"": [], f"{modes} --step-time 1 --upload-speed 1": []}
-    for more in [*seconds] * 2:
-        seconds[more] += measure(f"{flags} {more}", options.data_dir, look_every=60).rounds[1:-1]
-    plain, simulated = map(statistics.median, seconds.values())
-    print(f"A round: {plain:.4f} s, and {simulated:.4f} s with simulation ({simulated / plain - 1:+.1%})")
+    """Timed by itself, since two runs differ by more than this from noise alone."""
+    import flcore
+    from flcore.simulation.population import Population, Trip
+    from flcore.simulation.waiting import Wait
+
+    spent = [0.0]
+
+    def timed(function: Callable[..., object]) -> Callable[..., object]:
+        def wrapper(*arguments: object, **keywords: object) -> object:
+            started = time.perf_counter()
+            result = function(*arguments, **keywords)
+            spent[0] += time.perf_counter() - started
+            return result
+
+        return wrapper
+
+    for owner, name in ((Population, "available"), (Population, "trips"), (Trip, "latency"), (Wait, "hear")):
+        setattr(owner, name, timed(getattr(owner, name)))
+    with tempfile.TemporaryDirectory() as results:
+        result = flcore.run(
+            dataset=overlapping("MNIST", 10**6, 100, options), model="DNN", join_ratio=1e-4, device="cpu",
+            global_rounds=1 + options.rounds, eval_clients=1, availability="SLN-0.1", connectivity="HOMO-0.1",
+            completeness="PDU-0.5", responsiveness="UNI-5-1000000", step_time=1, upload_speed=1, quiet=True,
+            data_dir=options.data_dir, results_dir=results,
+        )  # fmt: skip
+    own, whole = spent[0] / (1 + options.rounds), result.history["round_seconds"][2:].median()
+    print(f"Simulation takes {1e3 * own:.2f} ms of a round of {1e3 * whole:.0f} ms ({own / whole:.1%})")
 
 
 def ray(options: argparse.Namespace) -> None:

@@ -48,7 +48,9 @@ def _pfllib(workload: Workload, arguments: argparse.Namespace, temporary: Path) 
     (temporary / "dataset").symlink_to(client_files(workload, arguments).parent)  # It reads ../dataset.
     (temporary / "system").mkdir()
     command = [sys.executable, "-P", _HERE / "on_pfllib.py", arguments.pfllib / "system", CORES]
-    return Launch([*command, *_flags(workload, arguments)], temporary / "system", _environment())
+    facts = json.loads((temporary / "dataset" / workload.folder / "config.json").read_text())
+    command += [*_flags(workload, arguments), "-ncl", facts["num_classes"]]
+    return Launch(command, temporary / "system", _environment())
 
 
 def _plain(

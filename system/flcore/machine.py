@@ -28,12 +28,13 @@ def available_memory(
     return min(spare)
 
 
-def keep_freed_memory() -> None:
-    """glibc would hand each large gradient back to the system, and fault it in again at the next step."""
+def keep_freed_memory(largest_block: int = 2**25) -> None:
+    """glibc would hand each large gradient back to the system, and fault it in again at the next step.
+
+    Still larger blocks, such as embedding tables, are handed back, or they would fragment the heap.
+    """
     if _GLIBC:
-        _GLIBC.mallopt(
-            _M_MMAP_THRESHOLD, 2**25
-        )  # Larger blocks, such as embedding tables, would fragment it.
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, largest_block)
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, 2**28)
         _GLIBC.mallopt(_M_ARENA_MAX, 1)
 

@@ -1,5 +1,6 @@
 """Noticing the first loss or weight that is not a finite number, with one wait for the device a round."""
 
+import math
 from collections.abc import Container, Iterator, Mapping
 
 import torch
@@ -28,6 +29,11 @@ def _weights(tree: Mapping[str, Tree], names: Container[str]) -> Iterator[Tensor
                 tensor = value.values if isinstance(value, RowPatch) else value
                 if isinstance(tensor, Tensor) and tensor.is_floating_point():
                     yield tensor
+
+
+def unsettled(gauges: list[Gauge]) -> list[Gauge]:
+    """Less those that can be seen to be finite without waiting, which would only fragment the memory."""
+    return [(what, value) for what, value in gauges if not (value.is_cpu and math.isfinite(value))]
 
 
 def check(gauges: list[Gauge], round: int) -> None:

@@ -1,6 +1,7 @@
 """A server and its clients: what passes between them, and what a round leaves behind."""
 
 import itertools
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -23,6 +24,7 @@ from flcore.engine.state import DeviceAllowance, RunState
 from flcore.engine.synchronous import SynchronousRound
 from flcore.engine.tasks import Call, Outcome, ScoreGlobal, ScorePersonal, Task, read_only
 from flcore.errors import RunError, UsageError
+from flcore.machine import release_freed_memory
 from flcore.ops import Weights
 from flcore.patches import PatchedWeights, RowPatch
 from flcore.simulation.population import Population
@@ -35,6 +37,8 @@ from flcore.uploads.combining import combined
 from flcore.uploads.sending import after_loss
 
 T = TypeVar("T")
+
+_SECONDS_BETWEEN_RELEASES = 3
 
 Progress = Callable[[Iterator[Outcome], int], Iterable[Outcome]]
 """Passes outcomes through, given how many to expect."""
@@ -60,6 +64,7 @@ class Federation:
         """Of the last round."""
         self.under_way: deque[Task] = deque()
         """The tasks that the executor has been given and has not answered."""
+        self._released_at = time.monotonic()
         self._gauges: list[divergence.Gauge] = []
         self._replies: Iterator[Reply] = iter(())
         with self.server_turn("check"):
@@ -126,6 +131,9 @@ class Federation:
 
         for outcome in self._progress(self.executor.map(shared, noted()), count):
             self.under_way.popleft()
+            if time.monotonic() > self._released_at + _SECONDS_BETWEEN_RELEASES:
+                self._released_at = time.monotonic()
+                release_freed_memory()
             for note in outcome.notes:
                 self._tell(note)
             yield outcome
@@ -168,7 +176,7 @@ class Federation:
         self, hook: str, client: int, outcome: Outcome, shared: Message, is_accepted: bool
     ) -> Reply | None:
         """Keep what the client's work has changed; its reply goes on to the server if it is accepted."""
-        self._gauges += outcome.gauges
+        self._gauges += divergence.unsettled(outcome.gauges)
         self.draft.steps += outcome.steps
         if outcome.state is not None and (is_accepted or not self.job.method.client.commit_on_arrival):
             state = outcome.state

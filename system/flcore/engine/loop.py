@@ -9,12 +9,10 @@ from flcore.engine.journal import Journal
 from flcore.engine.lookout import lookout
 from flcore.engine.state import RunState
 from flcore.errors import DivergedError
-from flcore.machine import release_freed_memory
 from flcore.results.console import Console
 
 _ROUNDS_TO_LEAVE_CHANCE = 30
 _NEAR_CHANCE = 0.01
-_SECONDS_BETWEEN_RELEASES = 5
 
 
 def run_rounds(
@@ -38,7 +36,7 @@ def run_rounds(
 
 def _rounds(evaluator: Evaluator, journal: Journal, console: Console) -> None:
     federation, cfg = evaluator.federation, evaluator.federation.cfg
-    started = released = time.perf_counter()
+    started = time.perf_counter()
     while federation.state.round < cfg.global_rounds:
         # A checkpoint stands between a round's training and its scores, so a resumed run starts by scoring.
         journal.reached(federation.state)
@@ -51,9 +49,6 @@ def _rounds(evaluator: Evaluator, journal: Journal, console: Console) -> None:
             _report(evaluator, journal, console)
         console.round_time(time.perf_counter() - started)
         started = time.perf_counter()
-        if started > released + _SECONDS_BETWEEN_RELEASES:
-            released = started
-            release_freed_memory()
         leakage = measure_leakage(federation, journal.files, console.line)
         federation.train_round()
         journal.record_round(federation.state, federation.attendance, leakage)

@@ -7,7 +7,7 @@ import torch
 from joblib import cpu_count
 from threadpoolctl import threadpool_limits
 
-from flcore.machine import available_memory, keep_freed_memory
+from flcore.machine import available_memory, keep_freed_memory, release_freed_memory
 
 _WORKER_BYTES = 600 * 2**20
 _MODELS_A_WORKER = 8
@@ -32,6 +32,7 @@ def cpu_settings(threads: int, onednn: bool = True) -> Iterator[None]:
             torch.set_flush_denormal(True)
             yield
     finally:
+        release_freed_memory()
         torch.set_flush_denormal(False)
         torch.set_num_threads(before)
         setattr(torch.backends.mkldnn, "enabled", had_onednn)  # noqa: B010

@@ -11,12 +11,17 @@ from flcore.executors.host import workers_that_fit
 from flcore.executors.lanes import LaneExecutor
 from flcore.executors.pool import PoolExecutor
 from flcore.executors.serial import SerialExecutor
+from flcore.machine import keep_freed_memory
 from flcore.trees import size_in_bytes
+
+_LARGEST_BLOCK_OF_A_SERVER = 3_500_000  # It takes no steps, and its blocks come and go in no fixed order.
 
 
 def open_executor(station: Station, tell: Callable[[str], None]) -> Executor:
     """`station` is the server's; clients on the same device share its data and initial weights."""
     job, cfg = station.job, station.job.cfg
+    if cfg.executor == "ray" or (cfg.executor == "pool" and cfg.device == "cpu"):
+        keep_freed_memory(_LARGEST_BLOCK_OF_A_SERVER)
     if cfg.executor == "ray":
         connect(cfg.ray_address)
         from flcore.executors.distributed import RayExecutor

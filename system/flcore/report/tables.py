@@ -58,7 +58,9 @@ def _grids(comparison: Comparison, tables: Iterable[str]) -> Iterator[tuple[str,
             grid = [["Rank", "Method", "Runs", *(column.heading for column in columns)]]
             for row in comparison.rows:
                 grid.append([rank(row), row.line.label, row.line.tally, *(cell(row, c) for c in columns)])
-            yield TABLES[table], [[printable(text) for text in cells] for cells in grid]
+            is_regression = any(column.key == "rmse" for column in columns)
+            title = "Test R2, %, and RMSE" if is_regression else TABLES[table]
+            yield title, [[printable(text) for text in cells] for cells in grid]
     if not comparison.columns:  # No run has finished.
         rows = [["", printable(row.line.label), printable(row.line.tally)] for row in comparison.rows]
         yield "Runs", [["Rank", "Method", "Runs"], *rows]
