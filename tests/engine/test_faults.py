@@ -26,11 +26,12 @@ UNLUCKY = PLAIN | {"algorithm": "Unlucky", "plugin": ROOT / "tests" / "faults.py
 
 @pytest.fixture(scope="module")
 def undisturbed(tmp_path_factory):
-    return run(tmp_path_factory.mktemp("undisturbed"), PLAIN, executor="serial")
+    """On the pool, so that no test with a short patience has to wait for the nursery to load."""
+    return run(tmp_path_factory.mktemp("undisturbed"), PLAIN, workers=1)
 
 
 @pytest.fixture
-def strike(tmp_path, monkeypatch):
+def strike(tmp_path, monkeypatch, undisturbed):
     monkeypatch.setattr(METHODS, "_entries", dict(METHODS._entries))
 
     def struck(fault, times=1, hook="train", **flags):
