@@ -18,7 +18,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def in_a_fresh_place(tmp_path, monkeypatch):
     for registry in (METHODS, MODELS, DATASETS):
         monkeypatch.setattr(registry, "_entries", dict(registry._entries))
-    monkeypatch.setattr("flcore.planning.default_folder", lambda name: tmp_path / name)
+    monkeypatch.setattr("flcore.files.default_folder", lambda name: tmp_path / name)
     monkeypatch.chdir(ROOT)
     return tmp_path / "results"
 

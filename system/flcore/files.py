@@ -43,6 +43,11 @@ def default_folder(name: str) -> Path:
     return (checkout if (checkout / "system" / "main.py").is_file() else Path.cwd()) / name
 
 
+def chosen_folder(given: str | Path | None, default: str) -> Path:
+    """The folder that --data-dir or --results-dir names, or else the default one."""
+    return Path(given).expanduser().absolute() if given else default_folder(default)
+
+
 @contextmanager
 def writing_to(folder: Path) -> Iterator[None]:
     """For a run's own files."""

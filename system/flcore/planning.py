@@ -14,7 +14,7 @@ from flcore.engine.inversion import check_attackable
 from flcore.engine.job import Job, Station
 from flcore.errors import UsageError
 from flcore.executors.devices import resolve_device
-from flcore.files import default_folder
+from flcore.files import chosen_folder
 from flcore.models import Architecture, Model, Recipe, find_architecture, from_factory
 from flcore.names import unknown_name
 from flcore.options import Options
@@ -56,10 +56,7 @@ def plan(given: Mapping[str, Any], tell: Tell) -> Job:
     else:
         architecture = from_factory(own["model"]) if "model" in own else find_architecture(cfg.model)
     cfg = resolve_device(_with_simulation_spelt_one_way(cfg), tell)
-    data_dir, results_dir = (
-        Path(path).expanduser().absolute() if path else default_folder(name)
-        for path, name in ((cfg.data_dir, "dataset"), (cfg.results_dir, "results"))
-    )
+    data_dir, results_dir = chosen_folder(cfg.data_dir, "dataset"), chosen_folder(cfg.results_dir, "results")
     data = from_clients(own["dataset"]) if "dataset" in own else open_dataset(cfg.dataset, data_dir, tell)
     cfg = cfg.replace(algorithm=method.name, model=architecture.name, dataset=data.name)
     cfg = cfg.replace(data_dir=str(data_dir), results_dir=str(results_dir))

@@ -218,7 +218,7 @@ def test_seeds_hold_out_other_rows_of_one_experiment(tmp_path, jobs):
 
 
 def test_the_examples_in_the_docs_run(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(running, "default_folder", lambda name: tmp_path / name)
+    monkeypatch.setattr("flcore.files.default_folder", lambda name: tmp_path / name)
     page = (Path(__file__).parents[2] / "docs" / "vertical.md").read_text("utf-8")
     blocks = dict(re.findall(r"```(sh|python)\n(.*?)```", page, re.S))
     assert main(shlex.split(blocks["sh"])[1:]) == 0

@@ -34,7 +34,9 @@ class Server(Party):
     cohort: tuple[int, ...] = ()
     """The clients selected for this round, ascending; empty while scoring."""
 
-    def __init__(self, setting: Setting, workspace: Workspace, ask: Callable[..., Iterator[Reply]]) -> None:
+    def __init__(
+        self, setting: Setting, workspace: Workspace, ask: Callable[[str, Message], Iterator[Reply]]
+    ) -> None:
         super().__init__(setting, workspace, "server")
         self._ask = ask
 
@@ -72,10 +74,6 @@ class Server(Party):
         """After `finish`: text files for the `exports` folder of the run, by name."""
         return {}
 
-    def ask(
-        self, hook: str, message: Message | None = None, each: Mapping[int, Message] | None = None
-    ) -> Iterator[Reply]:
-        """In `setup`, `aggregate` or `finish`: call the client method named `hook` on every client that
-        trains, or on those in `each`, which also get their entry laid over the message.
-        """
-        return self._ask(hook, message or {}, each)
+    def ask(self, hook: str, message: Message | None = None) -> Iterator[Reply]:
+        """In `setup` or `finish`: call the client method named `hook` on every client that trains."""
+        return self._ask(hook, message or {})

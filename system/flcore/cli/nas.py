@@ -10,7 +10,7 @@ from flcore.cli.run import read_settings
 from flcore.config import Config
 from flcore.errors import UsageError
 from flcore.experiment import run
-from flcore.files import default_folder, say
+from flcore.files import chosen_folder, say
 from flcore.models import darts
 from flcore.names import fold, unknown_name
 from flcore.results.cells import draw_cells
@@ -116,7 +116,7 @@ def _settings(action: str, algorithm: str, argv: list[str]) -> dict[str, Any]:
 
 def _searched(cfg: Config) -> Path:
     """What `nas search` found with the same -data, -go and --results-dir."""
-    folder = Path(cfg.results_dir).expanduser() if cfg.results_dir else default_folder("results")
+    folder = chosen_folder(cfg.results_dir, "results")
     ending = f"_FedNAS_{cfg.goal}_0.h5"
     for result in sorted(folder.glob("*_FedNAS_*_0.h5")):
         if result.name.endswith(ending) and fold(result.name.removesuffix(ending)) == fold(

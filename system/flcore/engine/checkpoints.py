@@ -67,9 +67,9 @@ class Checkpoints:
     def restore(self, tell: Callable[[str], None]) -> tuple[RunState, float] | None:
         """The newest checkpoint that is whole, and its `seconds`."""
         for round in self.rounds():
-            clients = self.blank()
+            path, clients = self._path(round), self.blank()
             try:
-                saved = {name: treefile.read(self._path(round), name) for name in self._names(round)}
+                saved = {name: treefile.read(path, name) for name in treefile.verified_names(path)}
                 clients.homes[saved["index"]["clients"].numpy()] = saved["index"]["segments"].numpy()
                 for segment in clients.segments_in_use():
                     self._segments.verify(segment)
@@ -79,9 +79,6 @@ class Checkpoints:
             self._kept = {round: clients.segments_in_use()}
             return RunState(clients, **saved["state"]), saved["seconds"]
         return None
-
-    def _names(self, round: int) -> list[str]:
-        return treefile.verified_names(self._path(round))
 
     def _path(self, round: int) -> Path:
         return self.folder / f"server-{round:06d}.safetensors"

@@ -101,8 +101,9 @@ class ClientStates(Mapping[int, State]):
         self._held_bytes += size - self._held.pop(client, (state, 0))[1]
         self._held[client], self.homes[client] = (state, size), 0
         everyone_fits = size * len(self.homes) <= self._room
-        if self._segments and self._held_bytes > (self._room if everyone_fits else _CACHE_BYTES):
-            self._evict(down_to=(self._room if everyone_fits else _CACHE_BYTES) - _SEGMENT_BYTES)
+        most = self._room if everyone_fits else _CACHE_BYTES
+        if self._segments and self._held_bytes > most:
+            self._evict(down_to=most - _SEGMENT_BYTES)
 
     def flush(self) -> None:
         """Write the states that changed, and the last few in files that are mostly out of date."""

@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from fractions import Fraction
@@ -158,9 +158,6 @@ class Federation:
 
     # The parts of a round
 
-    def present(self, clients: list[int]) -> list[int]:
-        return list(self.population.available(np.array(clients, int), self.state.round).tolist())
-
     def call(self, hook: str, client: int, private: Message, share: Fraction = Fraction(1)) -> Call:
         return Call(
             hook=hook,
@@ -249,16 +246,16 @@ class Federation:
         self.server.cohort = ()
         self.draft.round += 1
 
-    def _ask(self, hook: str, message: Message, each: Mapping[int, Message] | None) -> Iterator[Reply]:
+    def _ask(self, hook: str, message: Message) -> Iterator[Reply]:
         if self.cfg.is_private:
             raise UsageError(
                 f"The clients' answers to {hook!r} would escape the noise of differential privacy."
             )
         self._hear_out()
-        shared, private = self._workspace.scratch.detached([message, each or {}])
-        order = self.largest_first(self.candidates.tolist() if each is None else list(each))
-        self.draft.bytes_down += size_in_bytes(shared) * len(order) + size_in_bytes(private)
-        calls = (self.call(hook, client, private.get(client, {})) for client in order)
+        shared = self._workspace.scratch.detached(message)
+        order = self.largest_first(self.candidates.tolist())
+        self.draft.bytes_down += size_in_bytes(shared) * len(order)
+        calls = (self.call(hook, client, {}) for client in order)
         outcomes = zip(self.run(shared, calls, len(order)), order, strict=True)
         replies = (self.receive(hook, client, outcome, shared, True) for outcome, client in outcomes)
         self._replies = (reply for reply in replies if reply is not None)

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from flcore.api import Reply
 from flcore.engine import selection
 from flcore.engine.tasks import Outcome
@@ -27,7 +29,7 @@ class SynchronousRound:
 
     def play(self) -> None:
         federation, server = self.federation, self.federation.server
-        present = federation.present(self.cohort)
+        present = self.population.available(np.array(self.cohort, int), self.round).tolist()
         self.attendance.selected = self.cohort
         self.attendance.unavailable = sorted({*self.cohort} - {*present})
         self.trips = self.population.trips(present, (self.round,))

@@ -10,7 +10,7 @@ from typing import Any
 from flcore.config import Config
 from flcore.data import open_dataset, prepare
 from flcore.errors import UsageError
-from flcore.files import default_folder, replacing
+from flcore.files import chosen_folder, replacing
 from flcore.report.tables import as_csv
 from flcore.results.files import RunFiles
 from flcore.sweep.cells import Cell, Outcome
@@ -25,13 +25,8 @@ Tell = Callable[[str], None]
 _OF_THE_POOL = ("executor", "workers", "ray_address", "device", "device_id", "fresh")
 
 
-def _folder(sweep: Sweep, setting: str, default: str) -> Path:
-    given = sweep.machine.get(setting)
-    return Path(given).expanduser().absolute() if given else default_folder(default)
-
-
 def results_folder(sweep: Sweep) -> Path:
-    return _folder(sweep, "results_dir", "results") / sweep.name
+    return chosen_folder(sweep.machine.get("results_dir"), "results") / sweep.name
 
 
 def planned(sweep: Sweep) -> list[Course]:
@@ -42,7 +37,7 @@ def planned(sweep: Sweep) -> list[Course]:
         name: value for name, value in sweep.machine.items() if name not in _OF_THE_POOL
     }
     places |= {
-        "data_dir": str(_folder(sweep, "data_dir", "dataset")),
+        "data_dir": str(chosen_folder(sweep.machine.get("data_dir"), "dataset")),
         "results_dir": str(results_folder(sweep)),
     }
     return [Course(sweep, experiment, dict(places)) for experiment in sweep.experiments]
@@ -75,7 +70,7 @@ def headcount(courses: Sequence[Course]) -> str:
 
 
 def _prepare_data(sweep: Sweep, courses: Sequence[Course], tell: Tell) -> None:
-    data_dir, opened = _folder(sweep, "data_dir", "dataset"), {}
+    data_dir, opened = chosen_folder(sweep.machine.get("data_dir"), "dataset"), {}
     for name in dict.fromkeys(experiment.settings["dataset"] for experiment in sweep.experiments):
         if partition := sweep.partitions.get(name):
             data = prepare(partition.source, partition.settings, data_dir, tell, partition.raw, name)

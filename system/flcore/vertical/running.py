@@ -12,7 +12,7 @@ from flcore.config import Config
 from flcore.engine.job import Job
 from flcore.executors.devices import resolve_device
 from flcore.experiment import run_repeat
-from flcore.files import default_folder
+from flcore.files import chosen_folder
 from flcore.names import unknown_name
 from flcore.results.console import Console
 from flcore.results.files import RunFiles
@@ -75,12 +75,11 @@ def _config(given: Mapping[str, Any], training: Training, tell: Callable[[str], 
     if cfg.local_learning_rate is None:
         cfg = cfg.replace(local_learning_rate=0.001 if cfg.optimizer == "adam" else 0.02)
     planning.refuse_contradictions(cfg, VERTICAL)
-    data_dir, results_dir = (
-        str(Path(path).expanduser().absolute() if path else default_folder(name))
-        for path, name in ((cfg.data_dir, "dataset"), (cfg.results_dir, "results"))
-    )
     return resolve_device(cfg, tell).replace(
-        data_dir=data_dir, results_dir=results_dir, embedding_rate_factor=1.0, validation_share=0.0
+        data_dir=str(chosen_folder(cfg.data_dir, "dataset")),
+        results_dir=str(chosen_folder(cfg.results_dir, "results")),
+        embedding_rate_factor=1.0,
+        validation_share=0.0,
     )
 
 
