@@ -1,5 +1,6 @@
 """The runs that one experiment takes: its trials, and then the chosen settings under every seed."""
 
+import math
 from collections.abc import Generator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -42,7 +43,9 @@ class Course:
 
     @property
     def trial_rounds(self) -> int:
-        return (self.sweep.tuning and self.sweep.tuning.rounds) or self.rounds
+        """A method that the file gives more rounds, since each does less, gets as many more in a trial."""
+        asked, usual = self.sweep.tuning and self.sweep.tuning.rounds, self.experiment.usual_rounds
+        return math.ceil(asked * self.rounds / usual) if asked and usual else asked or self.rounds
 
     @property
     def trial_count(self) -> int:

@@ -61,6 +61,8 @@ class Experiment:
     axes: tuple[str, ...]
     """The settings that have other values elsewhere in the grid."""
     space: dict[str, tuple[Any, ...]]
+    usual_rounds: int | None
+    """Those of the other methods, if the file gives this one its own."""
 
 
 @dataclass(frozen=True)
@@ -119,8 +121,11 @@ def _sweep(path: Path, file: Table, flags: Table) -> Sweep:
     runs_each = len(seeds) + (tuning.trials if tuning else 0)
     for dataset in _picked(datasets, picks["dataset"], "data set"):
         for method in (methods[name] for name in _picked(methods, picks["algorithm"], "method")):
-            axes = common | of_data.get(dataset, {}) | of_method.get(method.name, {})
-            axes = _read_by(method, axes | {name: forced[name] for name in forced.keys() - {"seed"}})
+            shared, own = common | of_data.get(dataset, {}), of_method.get(method.name, {})
+            usual_rounds = None
+            if "global_rounds" in own.keys() - forced.keys():
+                usual_rounds = max(_read_by(method, shared).get("global_rounds", [Config.global_rounds]))
+            axes = _read_by(method, shared | own | {name: forced[name] for name in forced.keys() - {"seed"}})
             if (len(experiments) + math.prod(map(len, axes.values()))) * runs_each > MOST_RUNS:
                 raise UsageError(f"It asks for more than {MOST_RUNS:,} runs. Shorten its lists.")
             searched = _space(method, axes, space, spaces.get(method.name, {})) if tuning else {}
@@ -129,7 +134,7 @@ def _sweep(path: Path, file: Table, flags: Table) -> Sweep:
                 if "profiles" in point:
                     point["profiles"] = str((path.parent / Path(point["profiles"]).expanduser()).resolve())
                 settings = {"dataset": dataset, "algorithm": method.name} | point
-                experiments.append(Experiment(method, settings, varied, searched))
+                experiments.append(Experiment(method, settings, varied, searched, usual_rounds))
     used = {name: partitions[name] for e in experiments if (name := e.settings["dataset"]) in partitions}
     return Sweep(
         path.stem, experiments, seeds, tuning, used, machine, _table(file.get("report", {}), "report")
