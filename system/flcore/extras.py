@@ -7,9 +7,8 @@ from flcore.errors import UsageError
 
 
 def optional(module: str, extra: str, purpose: str) -> Any:
+    """Each extra is named after its one library, so the line works wherever flcore came from."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise UsageError(
-            f"{purpose} needs {error.name}. In flcore's folder, run: pip install '.[{extra}]'"
-        ) from None
+        raise UsageError(f"{purpose} needs {error.name}. Install it with: pip install {extra}") from None

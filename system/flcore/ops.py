@@ -88,6 +88,11 @@ def mix(a: Weights, b: Weights, share: Rate) -> dict[str, Tensor]:
     return {k: t.lerp(b[k], share) if t.is_floating_point() else t.maximum(b[k]) for k, t in a.items()}
 
 
+def bounded(a: Weights, limit: float) -> dict[str, Tensor]:
+    """Rescaled to a total norm of at most `limit`."""
+    return dict(zip(a, clipped(list(a.values()), limit), strict=True))
+
+
 def zeros_like(a: Weights) -> dict[str, Tensor]:
     return {k: torch.zeros_like(t) for k, t in a.items()}
 

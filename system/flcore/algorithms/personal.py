@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 
 from flcore import ops
-from flcore.algorithms.memory import require_memory
 from flcore.api import Client, Message, Reply, Server, Weights
 
 
@@ -58,7 +57,7 @@ class BankServer(Server):
 
     def check(self) -> None:
         # The bank, the one that replaces it, a download for each client, and tables over pairs of them.
-        require_memory(self, 3 * self.num_clients, 3 * self.num_clients**2)
+        self.require_memory(3 * self.num_clients, 3 * self.num_clients**2)
 
     def setup(self) -> None:
         self.state.bank = stacked(self.parameters(self.initial), self.num_clients)

@@ -94,7 +94,10 @@ class Party:
     @property
     def decay(self) -> float:
         """The factor by which `-ld` has lowered step sizes by this round."""
-        return self.cfg.learning_rate_decay_gamma**self.round if self.cfg.learning_rate_decay else 1.0
+        return self.decay_in(self.round)
+
+    def decay_in(self, round: int) -> float:
+        return self.cfg.learning_rate_decay_gamma**round if self.cfg.learning_rate_decay else 1.0
 
     @property
     def rate(self) -> float:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from flcore.api.party import Message, Party, Setting
+from flcore.errors import UsageError
+from flcore.machine import available_memory
 from flcore.ops import Weights
 from flcore.training.workspace import Workspace
 
@@ -77,3 +79,22 @@ class Server(Party):
     def ask(self, hook: str, message: Message | None = None) -> Iterator[Reply]:
         """In `setup` or `finish`: call the client method named `hook` on every client that trains."""
         return self._ask(hook, message or {})
+
+    @property
+    def likely_participants(self) -> int:
+        """The most clients that can have trained by the end of the run."""
+        cfg = self.cfg
+        share = 1 if cfg.random_join_ratio else cfg.join_ratio * (1 + cfg.over_selection)
+        return min(self.num_clients, max(1, round(share * self.num_clients)) * cfg.global_rounds)
+
+    def require_memory(self, copies: float = 0, numbers: int = 0, remedy: str = "use fewer clients") -> None:
+        """In `check`: refuse a run that could not hold so many copies of the model, and other numbers."""
+        model = sum(tensor.numel() for tensor in self.parameters(self.initial).values())
+        needed = (copies * model + numbers) * self.zeros().element_size() / 2**30
+        limit = self.cfg.memory_limit or available_memory() / 2**30
+        if needed > limit:
+            raise UsageError(
+                f"{self.cfg.algorithm} would hold {needed:.3g} GiB on the server for {self.num_clients:,} "
+                f"clients, and {limit:.3g} GiB are to spare. Choose a smaller model, {remedy}, or raise "
+                "--memory-limit."
+            )

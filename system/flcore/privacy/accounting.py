@@ -49,4 +49,4 @@ def _of_one_round(rate: float, noise: float) -> Any:
 
 
 def _opacus(module: str) -> Any:
-    return optional(f"opacus.accountants.{module}", "privacy", "Differential privacy")
+    return optional(f"opacus.accountants.{module}", "opacus", "Differential privacy")

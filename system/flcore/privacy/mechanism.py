@@ -8,7 +8,6 @@ from flcore import ops
 from flcore.config import Config
 from flcore.ops import Weights
 from flcore.training.streams import Key, normal_like
-from flcore.uploads.robust import clipped
 
 
 def noisy_sum(changes: Iterable[Weights], like: Weights, cfg: Config, key: Key) -> Weights:
@@ -16,7 +15,7 @@ def noisy_sum(changes: Iterable[Weights], like: Weights, cfg: Config, key: Key) 
     assert cfg.dp_noise is not None and cfg.clip_norm is not None
     total = ops.scale(normal_like(like, key), cfg.dp_noise * cfg.clip_norm)
     for change in changes:
-        bounded = clipped(change, cfg.clip_norm)
+        bounded = ops.bounded(change, cfg.clip_norm)
         torch._foreach_add_(list(total.values()), [bounded[name] for name in total])
     return total
 

@@ -41,13 +41,9 @@ def krum(many: Sequence[Weights], compared: Iterable[str], faulty: int, chosen: 
     return ops.mean(many[place] for place in sorted(scores.argsort(stable=True)[:chosen].tolist()))
 
 
-def clipped(change: Weights, bound: float) -> dict[str, Tensor]:
-    return dict(zip(change, ops.clipped(list(change.values()), bound), strict=True))
-
-
 def clipped_mean(many: Iterable[Weights], origin: Weights, bound: float) -> dict[str, Tensor] | None:
     """Each upload is first drawn to within `bound` of `origin` (Sun et al., 2019). They stream by."""
     mean = ops.Mean()
     for each in many:
-        mean.add({**each, **clipped({name: each[name] - origin[name] for name in origin}, bound)})
+        mean.add({**each, **ops.bounded({name: each[name] - origin[name] for name in origin}, bound)})
     return ops.add(mean.result(), origin) if mean.total else None

@@ -128,7 +128,7 @@ def _step(side: Party, gradient: Tensor, round: int) -> None:
     if isinstance(optimizer, Adam):
         optimizer.steps += round
     assert cfg.local_learning_rate is not None
-    rate = cfg.local_learning_rate * (cfg.learning_rate_decay_gamma**round if cfg.learning_rate_decay else 1)
+    rate = cfg.local_learning_rate * side.decay_in(round)
     optimizer.step([gradient.add_(state.weights, alpha=side.options.weight_decay)], rate)
     state.history = [slot for (slot,) in optimizer.history]
 

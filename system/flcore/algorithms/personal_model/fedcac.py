@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from flcore import ops
 from flcore.algorithms.baselines.fedavg import FedAvgServer
-from flcore.algorithms.memory import likely_participants, require_memory
 from flcore.api import Client, Message, Method, Options, Reply, Weights, option, register
 
 
@@ -32,7 +31,7 @@ class FedCACServer(FedAvgServer):
     options: FedCACOptions
 
     def check(self) -> None:
-        require_memory(self, 3 * likely_participants(self))
+        self.require_memory(3 * self.likely_participants)
 
     def setup(self) -> None:
         super().setup()

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from flcore import ops
-from flcore.algorithms.memory import likely_participants, require_memory
 from flcore.algorithms.personal import PersonalClient
 from flcore.api import Message, Method, Model, Options, Reply, Samples, Server, Weights, option, register
 
@@ -24,7 +23,7 @@ class FedFomoServer(Server):
     options: FedFomoOptions
 
     def check(self) -> None:
-        require_memory(self, likely_participants(self), 2 * self.num_clients**2)
+        self.require_memory(self.likely_participants, 2 * self.num_clients**2)
 
     def setup(self) -> None:
         self.state.uploads, self.state.affinity = {}, torch.diag(self.zeros(self.num_clients) + 1)

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from flcore import ops
 from flcore.algorithms.hypernetwork import Trunk
-from flcore.algorithms.memory import require_memory
 from flcore.api import Client, Message, Method, Options, Reply, Server, option, register
 
 CLIP = 50.0
@@ -29,9 +28,7 @@ class PFedHNServer(Server):
     def check(self) -> None:
         # The hypernetwork and its velocity: as the round began, as they are, and as they become.
         embeddings = self.num_clients * (1 + self.num_clients // 4)
-        require_memory(
-            self, 6 * (self.options.hidden_dim + 1), 6 * embeddings, "use fewer clients, lower -hd"
-        )
+        self.require_memory(6 * (self.options.hidden_dim + 1), 6 * embeddings, "use fewer clients, lower -hd")
 
     def setup(self) -> None:
         start = ops.flatten(self.parameters(self.initial))

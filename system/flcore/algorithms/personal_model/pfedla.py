@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from flcore import ops
 from flcore.algorithms.baselines.fedavg import FedAvgClient
 from flcore.algorithms.hypernetwork import Trunk
-from flcore.algorithms.memory import require_memory
 from flcore.algorithms.personal import BankServer, mixture_of, parameter_names
 from flcore.api import Message, Method, Options, Reply, option, register
 
@@ -37,8 +36,8 @@ class PFedLAServer(BankServer):
 
     def check(self) -> None:
         layers = len({name.rpartition(".")[0] for name in self.parameters(self.initial)})
-        require_memory(
-            self, 3 * self.num_clients, layers * self.num_clients**2 * (self.options.hidden_dim + 1)
+        self.require_memory(
+            3 * self.num_clients, layers * self.num_clients**2 * (self.options.hidden_dim + 1)
         )
 
     def setup(self) -> None:

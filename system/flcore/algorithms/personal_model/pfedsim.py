@@ -7,7 +7,6 @@ from torch import nn
 
 from flcore import ops
 from flcore.algorithms.baselines.fedavg import FedAvgClient, FedAvgServer
-from flcore.algorithms.memory import require_memory
 from flcore.algorithms.personal import (
     mixture_of,
     row_of,
@@ -29,7 +28,7 @@ class PFedSimServer(FedAvgServer):
     options: PFedSimOptions
 
     def check(self) -> None:
-        require_memory(self, 3 * self.num_clients, 3 * self.num_clients**2)
+        self.require_memory(3 * self.num_clients, 3 * self.num_clients**2)
 
     def setup(self) -> None:
         super().setup()

@@ -9,7 +9,6 @@ from torch import Tensor
 from flcore import ops
 from flcore.algorithms.baselines.fedavg import FedAvgServer
 from flcore.algorithms.frozen_base import FrozenBase
-from flcore.algorithms.memory import likely_participants, require_memory
 from flcore.algorithms.prototypes import aligned_loss, no_prototypes, refreshed
 from flcore.api import Batch, Client, Message, Method, Model, Options, Reply, option, register
 
@@ -41,7 +40,7 @@ def collaboration(variances: np.ndarray, gram: np.ndarray) -> np.ndarray:
 
 class FedPACServer(FedAvgServer):
     def check(self) -> None:
-        require_memory(self, numbers=likely_participants(self) * self.num_classes * (self.feature_dim + 1))
+        self.require_memory(numbers=self.likely_participants * self.num_classes * (self.feature_dim + 1))
 
     def setup(self) -> None:
         super().setup()

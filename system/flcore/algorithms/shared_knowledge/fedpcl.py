@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from flcore import ops
-from flcore.algorithms.memory import require_memory
 from flcore.algorithms.prototypes import PrototypeClassifier, no_prototypes, refreshed
 from flcore.api import Batch, Client, Message, Method, Model, Options, Reply, Server, option, register
 
@@ -26,7 +25,7 @@ def filled(own: Message, prototypes: Tensor) -> Tensor:
 class FedPCLServer(Server):
     def check(self) -> None:
         # Every table: as uploaded, filled in, stacked, and in a step of each of a few workers.
-        require_memory(self, numbers=8 * self.num_clients * self.num_classes * self.feature_dim)
+        self.require_memory(numbers=8 * self.num_clients * self.num_classes * self.feature_dim)
 
     def setup(self) -> None:
         self.state.table, self.state.uploads = no_prototypes(self), {}

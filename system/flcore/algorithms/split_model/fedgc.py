@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from flcore import ops
 from flcore.algorithms.baselines.fedavg import FedAvgServer
-from flcore.algorithms.memory import require_memory
 from flcore.api import Client, DataSpec, Message, Method, Model, Options, Reply, option, register
 
 
@@ -34,7 +33,7 @@ class FedGCServer(FedAvgServer):
 
     def check(self) -> None:
         rows = self.num_clients * self.num_classes
-        require_memory(self, numbers=4 * rows * (self.feature_dim + self.num_classes))
+        self.require_memory(numbers=4 * rows * (self.feature_dim + self.num_classes))
 
     def setup(self) -> None:
         super().setup()
