@@ -1,7 +1,6 @@
 """Pretrained backbones from timm, each under a new head."""
 
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import nn
 
 from flcore.data.spec import DataSpec
 from flcore.errors import UsageError
+from flcore.extras import optional
 from flcore.models.base import Architecture, Model, ModelOptions, with_linear_head
 from flcore.models.layers.norm import BatchNorm2d
 from flcore.names import unknown_name
@@ -17,8 +17,7 @@ PREFIX = "timm:"
 
 
 def timm_architecture(name: str) -> Architecture:
-    if find_spec("timm") is None:
-        raise UsageError(f"The model {PREFIX}{name} needs timm. Install it with: pip install 'flcore[timm]'")
+    optional("timm", "timm", f"The model {PREFIX}{name}")
     return Architecture(PREFIX + name, partial(_build, name), ("image",), "A pretrained backbone from timm")
 
 
