@@ -2,6 +2,7 @@
 
 from flcore.data.memory import from_clients
 from flcore.data.prepare import open_dataset, prepare
+from flcore.data.prepared import client_names
 from flcore.data.raw import Download, Raw
 from flcore.data.samples import Samples
 from flcore.data.settings import Settings
@@ -18,6 +19,7 @@ __all__ = [
     "Samples",
     "Settings",
     "Split",
+    "client_names",
     "from_clients",
     "open_dataset",
     "prepare",

@@ -12,7 +12,7 @@ from flcore.data.bundle import Bundle
 from flcore.data.samples import SPLITS
 from flcore.data.settings import Settings
 from flcore.data.shifts import shift_features, shift_labels
-from flcore.data.spec import DataSpec, Split
+from flcore.data.spec import DataSpec, FederatedData, Split
 
 PARTITION = "partition"
 
@@ -24,6 +24,11 @@ def spec_of(meta: dict[str, Any]) -> DataSpec:
 def set_aside_place(folder: Path, partition_hash: str) -> Path:
     """Where the partition in `folder` goes when another takes its name."""
     return folder.parent.with_name(f"{folder.parent.name}-{partition_hash[:8]}") / PARTITION
+
+
+def client_names(data: FederatedData) -> np.ndarray | None:
+    """What the clients are called, if they come from a column or from folders."""
+    return data.client_names if isinstance(data, PreparedData) else None
 
 
 class PreparedData(ABC):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from flcore.errors import UsageError
+from flcore.names import fold, unknown_name
 from flcore.results.files import RunFiles
 from flcore.results.history import History
 
@@ -45,6 +46,29 @@ class Result:
         )
 
     @cached_property
+    def client_ids(self) -> list[int]:
+        """The numbers of the clients that were scored."""
+        count = len(self.stored.rows[-1].get("clients/test_acc", ())) if self.stored.rows else 0
+        return [int(client) for client in self.stored.fixed.get("clients/ids", range(count))]
+
+    @cached_property
+    def client_names(self) -> list[str]:
+        """What the data calls those clients, or else their numbers."""
+        if "clients/names" not in self.stored.fixed:
+            return list(map(str, self.client_ids))
+        return [name.decode() for name in self.stored.fixed["clients/names"]]
+
+    def client_id(self, client: int | str) -> int:
+        """The number of a client, given that or its name in any letter case."""
+        if not isinstance(client, str):
+            return client
+        names = self.client_names
+        alike = [name for name in names if fold(name) == fold(client.strip())]
+        if client not in alike and len(alike) != 1:
+            raise unknown_name("client", client, names)
+        return self.client_ids[names.index(client if client in alike else alike[0])]
+
+    @cached_property
     def client_history(self) -> "pd.DataFrame":
         """One row for each client at each evaluation."""
         import pandas as pd
@@ -52,11 +76,13 @@ class Result:
         series = {name: self.stored.series(name) for name in self.stored.names() if "clients/" in name}
         if not series:
             return pd.DataFrame(columns=["round", "client"])
-        evaluations, clients = series["clients/test_acc"].shape
-        columns = {
-            "round": self.stored.series("round").repeat(clients),
-            "client": np.tile(self.stored.fixed.get("clients/ids", range(clients)), evaluations),
+        evaluations = len(self.stored.rows)
+        columns: dict[str, Any] = {
+            "round": self.stored.series("round").repeat(len(self.client_ids)),
+            "client": self.client_ids * evaluations,
         }
+        if "clients/names" in self.stored.fixed:
+            columns["name"] = self.client_names * evaluations
         columns |= {name: values.ravel() for name, values in series.items()}
         columns |= {
             k: np.tile(v, evaluations)
@@ -78,13 +104,14 @@ class Result:
 
         return pd.DataFrame(self.stored.rounds, pd.RangeIndex(1, len(self.stored.rounds) + 1, name="round"))
 
-    def weights(self, client: int | None = None) -> "dict[str, Tensor]":
+    def weights(self, client: int | str | None = None) -> "dict[str, Tensor]":
         """The final global model's `state_dict`, or that of the model that `client` was scored with."""
         import torch
 
         files = RunFiles(self.path)
         is_personal = any(files.weights.glob("client-*.pt"))
-        path = files.weights_of(client if is_personal else None)
+        number = None if client is None else self.client_id(client)
+        path = files.weights_of(number if is_personal else None)
         if not path.exists():
             wanted = "a global model" if client is None else f"a model for client {client}"
             raise UsageError(
