@@ -7,16 +7,30 @@ from flcore.errors import DivergedError, RunError, UsageError
 
 if TYPE_CHECKING:
     from flcore.experiment import run
+    from flcore.report.making import make_report
     from flcore.results.result import Result, load
+    from flcore.sweep.running import run_sweep
     from flcore.vertical.running import run_vertical
 
 __version__ = "0.1.0"
-__all__ = ["DivergedError", "Result", "RunError", "UsageError", "load", "run", "run_vertical"]
+__all__ = [
+    "DivergedError",
+    "Result",
+    "RunError",
+    "UsageError",
+    "load",
+    "make_report",
+    "run",
+    "run_sweep",
+    "run_vertical",
+]
 
 _HOMES = {
     "run": "flcore.experiment",
     "load": "flcore.results.result",
     "Result": "flcore.results.result",
+    "run_sweep": "flcore.sweep.running",
+    "make_report": "flcore.report.making",
     "run_vertical": "flcore.vertical.running",
 }
 
