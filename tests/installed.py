@@ -1,0 +1,63 @@
+"""Does the main jobs with whatever flcore this interpreter has installed, in an empty folder.
+
+It is for a base install, with no extras: `python -I tests/installed.py`.
+"""
+
+import contextlib
+import io
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import flcore
+from flcore.cli import main
+
+SWEEP = """
+algorithm = ["Local", "FedAvg"]
+model = "DNN"
+global_rounds = 1
+seed = [1, 2]
+"""
+FOLDERS = ["--data-dir", "dataset", "--results-dir", "results"]
+
+
+def the_command_trains_and_extends():
+    command = [Path(sys.executable).with_name("flcore"), "run", "-m", "DNN", "-algo", "Ditto", "-lr", "0.1"]
+    subprocess.run([*command, "-gr", "2", *FOLDERS], check=True, stdout=subprocess.DEVNULL)
+    assert "Resuming from round 2" in printed("run", *command[2:], "-gr", "8", *FOLDERS)
+    result = flcore.load("results/Digits_Ditto_test_0.h5")
+    assert result.status == "finished" and result.history["rs_test_acc"].iloc[-1] > 0.8
+
+
+def a_sweep_ends_in_a_report():
+    Path("small.toml").write_text(SWEEP)
+    printed("sweep", "small.toml", "--executor", "serial", *FOLDERS)
+    assert "FedAvg" in Path("results/small/report/report.html").read_text(encoding="utf-8")
+    assert list(Path("results/small/report").glob("*.png"))
+
+
+def a_missing_extra_gives_its_install_line():
+    Path("tuned.toml").write_text(SWEEP + '[tune]\nsampler = "optuna"\n')
+    for extra, arguments in {
+        "ray": ["run", "--executor", "ray"],
+        "timm": ["run", "-m", "timm:resnet18"],
+        "tensorboard": ["run", "--tensorboard"],
+        "opacus": ["run", "--dp-noise", "1"],
+        "optuna": ["sweep", "tuned.toml"],
+    }.items():
+        assert f"pip install {extra}" in printed(*arguments, "-gr", "1", *FOLDERS, status=2), extra
+
+
+def printed(*arguments, status=0):
+    with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.redirect_stderr(output):
+        found = main(list(arguments))
+    assert found == status, output.getvalue()
+    return output.getvalue()
+
+
+with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+    the_command_trains_and_extends()
+    a_sweep_ends_in_a_report()
+    a_missing_extra_gives_its_install_line()
+print(f"flcore {flcore.__version__} works from {Path(flcore.__file__).parent}")
