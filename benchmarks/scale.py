@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
+from runners.follow import pss_bytes
 
 FLCORE = [sys.executable, "-m", "flcore"]
 
@@ -34,11 +35,7 @@ class Measured:
 
 
 def pss(process: psutil.Process) -> float:
-    total = 0
-    for each in (process, *process.children(recursive=True)):
-        with contextlib.suppress(psutil.Error):
-            total += each.memory_full_info().pss
-    return total / 1e9
+    return pss_bytes([process, *process.children(recursive=True)]) / 1e9
 
 
 def measure(flags: str, data: Path, look_every: float = 1.0) -> Measured:

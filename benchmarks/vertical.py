@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from runners.follow import Launch, follow
-from runners.programs import CORES
+from runners.programs import CORES, flower_environment
 
 import flcore
 from flcore.vertical.settings import Inputs
@@ -51,11 +51,7 @@ def flower(inputs: dict[str, object], folder: Path, python: Path, rounds: int) -
     np.save(folder / "labels.npy", data.labels.values["train"])
     for party, block in enumerate(data.columns.blocks):
         np.save(folder / f"party-{party}.npy", block["train"])
-    # Without this file in the home folder, Ray asks cloud metadata services where it runs.
-    (folder / "ray_bootstrap_config.yaml").write_text("{}")
-    environment = os.environ | {"HOME": str(folder), "RAY_TMPDIR": str(folder), "PYTHONPATH": ""}
-    environment |= {"OMP_NUM_THREADS": "1", "FLWR_DISABLE_UPDATE_CHECK": "1", "FLWR_TELEMETRY_ENABLED": "0"}
-    environment |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    environment = os.environ | flower_environment(folder) | {"PYTHONPATH": ""}
     command = [
         python,
         "-P",

@@ -9,7 +9,7 @@ import subprocess
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -52,6 +52,15 @@ class Measured:
     """Shares of those seconds, as a probe reports them."""
 
 
+def pss_bytes(processes: Iterable[psutil.Process]) -> int:
+    """Their memory, with each shared page counted once."""
+    total = 0
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            total += process.memory_full_info().pss
+    return total
+
+
 class Family:
     """A process and all that it starts."""
 
@@ -72,11 +81,7 @@ class Family:
         return total
 
     def weigh(self) -> None:
-        total = 0
-        for member in self.members():
-            with contextlib.suppress(psutil.Error):
-                total += member.memory_full_info().pss
-        self.peak_bytes = max(self.peak_bytes, total)
+        self.peak_bytes = max(self.peak_bytes, pss_bytes(self.members()))
 
     def watch(self, done: threading.Event, limit: float) -> None:
         """Weigh it as often as 2% of one core allows, and end it at the limit."""

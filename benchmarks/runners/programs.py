@@ -69,12 +69,23 @@ def _plain(
     return Launch([python, "-m", f"runners.{module}", json.dumps(settings)], folder, environment)
 
 
-def _flower(workload: Workload, arguments: argparse.Namespace, temporary: Path) -> Launch:
+def flower_environment(home: Path) -> dict[str, str]:
+    """One thread a worker, and no traffic beyond this machine."""
     # Without this file in the home folder, Ray asks cloud metadata services where it runs.
-    (temporary / "ray_bootstrap_config.yaml").write_text("{}")
-    offline = {"FLWR_TELEMETRY_ENABLED": 0, "FLWR_DISABLE_UPDATE_CHECK": 1, "RAY_USAGE_STATS_ENABLED": 0}
-    offline |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0}  # On Linux too, this keeps Ray on loopback.
-    more = {"HOME": temporary, "RAY_TMPDIR": temporary, "OMP_NUM_THREADS": 1, **offline}
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    return {
+        "HOME": str(home),
+        "RAY_TMPDIR": str(home),
+        "OMP_NUM_THREADS": "1",
+        "FLWR_TELEMETRY_ENABLED": "0",
+        "FLWR_DISABLE_UPDATE_CHECK": "1",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On Linux too, this keeps Ray on loopback.
+    }
+
+
+def _flower(workload: Workload, arguments: argparse.Namespace, temporary: Path) -> Launch:
+    more = flower_environment(temporary)
     return _plain(arguments.flower, "on_flower", workload, arguments, temporary, **more)
 
 
