@@ -6,7 +6,7 @@ from flcore.options import Options, option
 class Experiment(Options):
     """What to run"""
 
-    dataset: str = option("Digits", "data set or partition folder", short="-data")
+    dataset: str = option("Digits", "see `flcore list datasets`, or a folder in dataset/", short="-data")
     model: str = option("CNN", "see `flcore list models`", short="-m")
     algorithm: str = option("FedAvg", "see `flcore list algorithms`", short="-algo")
     global_rounds: int = option(2000, "rounds of training", short="-gr", at_least=0)
@@ -142,7 +142,7 @@ class Inversion(Options):
 
 
 class Scoring(Options):
-    """Scoring"""
+    """Scoring and early stopping"""
 
     eval_gap: int = option(1, "rounds between evaluations", short="-eg", at_least=1)
     eval_clients: int | None = option(
@@ -162,7 +162,7 @@ class Hardware(Options):
     """Where it runs"""
 
     device: str = option(
-        "cuda", "without a GPU, cuda means cpu", short="-dev", choices=("cpu", "cuda", "mps")
+        "cuda", "without a GPU, cuda on card 0 means cpu", short="-dev", choices=("cpu", "cuda", "mps")
     )
     device_id: str = option("0", "cards to use, such as 6,7", short="-did")
     server_device: str = option("auto", "cpu keeps aggregation off the cards", choices=("auto", "cpu"))
@@ -181,7 +181,7 @@ class Hardware(Options):
 
 
 class Files(Options):
-    """Files"""
+    """Files, checkpoints and resuming"""
 
     goal: str = option("test", "tag in the result file's name", short="-go")
     data_dir: str | None = option(None, "folder of the data sets (default: dataset/)")
@@ -202,16 +202,17 @@ class Inert(Options):
 GROUPS = (
     Experiment,
     LocalTraining,
-    Shape,
     Participation,
+    Scoring,
+    Files,
+    Hardware,
+    Shape,
     Simulation,
     Uploads,
     Inversion,
-    Scoring,
-    Hardware,
-    Files,
     Inert,
 )
+"""In the order of `--help`: what most runs need comes first."""
 
 
 class Config(

@@ -9,6 +9,8 @@ from flcore.errors import UsageError
 T = TypeVar("T")
 
 _MOST_LISTED = 90
+_FORMER_NAMES = {"resnet": "resnet18", "mobilenetv2": "mobilenet", "feddistill": "fd"}
+"""Folded. PFLlib has renamed these, but commands published with papers still use them."""
 
 
 def fold(name: str) -> str:
@@ -45,9 +47,10 @@ class Registry(Generic[T]):
         return entry
 
     def __getitem__(self, name: str) -> T:
-        if name not in self:
+        key = fold(name) if name in self else _FORMER_NAMES.get(fold(name), "")
+        if key not in self._entries:
             raise unknown_name(self.what, name, self.names())
-        return self._entries[fold(name)][1]
+        return self._entries[key][1]
 
     def __contains__(self, name: str) -> bool:
         return fold(name) in self._entries

@@ -76,6 +76,16 @@ class Options:
         return type(self)(**self.as_dict() | changes)
 
 
+def explained(field: "dataclasses.Field[Any]") -> str:
+    """Its help, with its default. Where that is unset, the help says what it means."""
+    is_unset = field.default in (None, ()) or field.default is False
+    return f"{field.metadata['help']}{f' (default: {field.default})' * (not is_unset)}"
+
+
+def truth(given: object) -> bool:
+    return _TRUTH[str(given).casefold()]
+
+
 def _without_none(hint: Any) -> Any:
     return get_args(hint)[0] if type(None) in get_args(hint) else hint
 
@@ -101,7 +111,7 @@ def _checked(field: "dataclasses.Field[Any]", kind: Any, given: Any) -> Any:
 
 def _converted(kind: type, given: Any) -> Any:
     if kind is bool:
-        return _TRUTH[str(given).casefold()]
+        return truth(given)
     if isinstance(given, bool) or not isinstance(given, str | numbers.Real | os.PathLike):
         raise TypeError
     if kind is str:

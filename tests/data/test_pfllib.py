@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from flcore.data import Samples, open_dataset
-from flcore.data.pfllib import export_folder
+from flcore.data.pfllib_export import export_folder
 from flcore.data.text import tokenize
 from flcore.data.unpickle import load_plain
 from flcore.errors import UsageError
@@ -106,6 +106,30 @@ def test_a_damaged_folder_is_named(home, spoil, message):
     spoil(write_folder(home / "Mine", BYTES))
     with pytest.raises(UsageError, match=message):
         open_dataset("Mine", home, print)
+
+
+def test_the_earlier_file_names_give_the_same_data(home):
+    folder = write_folder(home / "Older", BYTES, config=False)
+    np.savez(folder / "test/1.npz", data={"x": BYTES[:2], "y": LABELS[:2]})
+    expected = open_dataset("Older", home, print).partition_hash
+    for path in list(folder.glob("*/*.npz")):
+        path.rename(path.with_stem(f"{path.parent.name}{path.stem}_"))
+    assert open_dataset("Older", home, print).partition_hash == expected
+    (folder / "train/train1_.npz").unlink()
+    with pytest.raises(UsageError, match=r"train1_\.npz is missing"):
+        open_dataset("Older", home, print)
+
+
+def test_generating_what_the_folder_already_holds_keeps_it(home, flcore_data):
+    folder = write_folder(home / "MNIST", BYTES)
+    config = {"num_clients": 2, "num_classes": 5, "non_iid": True, "balance": False, "partition": "dir"}
+    (folder / "config.json").write_text(json.dumps(config))
+    before = contents(folder)
+    assert flcore_data("MNIST", "noniid", "-", "dir").num_clients == 2
+    for other in ("noniid - pat", "iid - -", "noniid balance dir", "noniid - dir --clients 3"):
+        with pytest.raises(UsageError, match="another --name"):
+            flcore_data("MNIST", *other.split())
+    assert contents(folder) == before
 
 
 def test_a_pickle_cannot_run_code(home, tmp_path):

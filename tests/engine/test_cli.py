@@ -1,7 +1,9 @@
+import os
 import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import h5py
 import numpy as np
@@ -9,10 +11,23 @@ import pytest
 import torch
 
 import flcore
-from flcore.cli import main
-from flcore.config import PFLLIB_METHOD_FLAGS
+from flcore.algorithms import METHODS
+from flcore.cli import COMMANDS, main
+from flcore.config import PFLLIB_METHOD_FLAGS, Config
+from flcore.planning import method_flags
 
 ROOT = Path(__file__).parents[2]
+PLUGIN = """
+from flcore.algorithms.baselines.fedavg import FedAvgClient, FedAvgServer
+from flcore.api import Method, Options, option, register
+
+class Mine(Options):
+    tie_weight: float = option(0.1, "")
+    loose: bool = option(False, "")
+
+register(Method("Mine", FedAvgServer, FedAvgClient, Mine))
+print("plugin ran")
+"""
 without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a CUDA card")
 
 
@@ -145,6 +160,56 @@ def test_flags_override_a_config_file(cli, tmp_path):
     (tmp_path / "run.toml").write_text('algorithm = "fed_prox"\nmu = 0\nbatch-size = 7\nseed = 3\n')
     _, out, _ = cli(f"--config {tmp_path / 'run.toml'} --seed 4")
     assert {"algorithm = FedProx", "mu = 0.0", "batch_size = 7", "seed = 4"} <= set(out.splitlines())
+
+
+def test_a_plugin_runs_once_and_brings_its_own_flags(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(METHODS, "_entries", dict(METHODS._entries))
+    (tmp_path / "mine.py").write_text(PLUGIN)
+    flags = f"--plugin {tmp_path / 'mine.py'} -algo Mine -gr 0"
+    status, out, _ = cli(f"{flags} --tie-weight -0.5 --loose -mu 2")
+    assert (status, out.count("plugin ran")) == (0, 1)
+    assert {"tie_weight = -0.5", "loose = True"} <= set(out.splitlines())
+    assert "Did you mean tie_weight" in cli(f"{flags} --tie-wieght 1")[2]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cards", "calls"),
+    [
+        ("", 0, ["start"]),
+        ("-dev cpu", 1, ["start"]),
+        ("", 1, ["start", "stop"]),
+        ("--executor Serial", 0, []),
+    ],
+)
+def test_workers_get_a_head_start_only_for_the_pool(monkeypatch, flags, cards, calls):
+    monkeypatch.setattr("flcore.cli.run.NURSERY", nursery := mock.Mock())
+    monkeypatch.setattr("flcore.cli.run.sys", mock.Mock(modules={}))
+    monkeypatch.setattr("flcore.experiment.run", mock.Mock())
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(cards))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: cards)
+    with mock.patch.dict(os.environ):
+        assert main(["run", *flags.split()]) == 0
+    assert [name for name, *_ in nursery.method_calls] == calls
+
+
+def test_the_help_names_every_command_and_every_setting(capsys):
+    assert main(["--help"]) == 0
+    commands = re.findall(r"^  (\w+)  ", capsys.readouterr().out, re.M)
+    assert sorted(commands) == sorted(COMMANDS)
+    for command in [*(name for name in commands if name not in ("nas", "run")), "nas train", "run"]:
+        with pytest.raises(SystemExit, match="0"):
+            main([*command.split(), "--help"])
+        out = capsys.readouterr().out
+        assert out.startswith(f"usage: flcore {command} ")
+    shown = {flag.replace("-", "_") for flag in re.findall(r"--([\w-]+)", out)}
+    assert {*Config.fields(), *method_flags()} <= shown
+
+
+def test_a_method_is_shown_with_its_flags_and_defaults(capsys):
+    assert main(["list", "algorithms", "ditto"]) == main(["list", "algorithms", "FedNAS"]) == 0
+    out = capsys.readouterr().out
+    assert re.search(r"-mu, --mu: .*\(default: 0.1\)\n  -pls, --plocal_epochs: .*\(default: 1\)", out)
+    assert f"\n  -lbs {METHODS['FedNAS'].defaults['batch_size']}\n" in out
 
 
 def test_divergence_ends_with_status_1_and_keeps_the_scores(cli, tmp_path):

@@ -5,48 +5,52 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
 from typing import Any
 
 import flcore
+from flcore.cli.parser import HELP, menu
 from flcore.errors import RunError, UsageError
-from flcore.executors.processes import NURSERY
 from flcore.files import Outlasting, say
 from flcore.names import unknown_name
 
-COMMANDS = {
-    "run": "run one experiment, or resume it",
-    "data": "prepare a data set and partition it among clients",
-    "list": "show the algorithms, models or data sets",
-    "sweep": "tune and run a grid of experiments",
-    "report": "make tables, plots and a web page from result files",
-    "vertical": "train on columns that different parties hold",
-    "nas": "search for an architecture, or train one",
-    "doctor": "check that this machine can run experiments",
+_MENU = {
+    "Before a run": {
+        "list": "show the algorithms, models or data sets, or one algorithm's flags",
+        "data": "prepare a data set, built in or your own, and partition it among clients",
+        "doctor": "check that this machine can run experiments",
+    },
+    "Training": {
+        "run": "run one experiment, or resume it; takes PFLlib's flags",
+        "sweep": "tune and run a grid of experiments",
+        "vertical": "train on columns that different parties hold",
+        "nas": "search for an architecture, or train one",
+    },
+    "Afterwards": {"report": "make tables, plots and a web page from result files"},
 }
+_EXAMPLE = "To begin, with no download:\n  flcore run -data Digits -m CNN -algo Ditto -gr 10"
+COMMANDS = [name for group in _MENU.values() for name in group]
 _RESUMABLE = ("run", "sweep", "vertical", "nas")
 _HANDLERS: dict[int, Any] = {signal.SIGTERM: signal.default_int_handler}
 if sys.platform != "win32":
     _HANDLERS[signal.SIGHUP] = signal.SIG_IGN  # A run outlives its terminal.
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 0 done, 2 bad usage or input, 1 a failed run, 130 interrupted."""
+def main(argv: Sequence[str] | None = None, **folders: Path) -> int:
+    """Returns the exit status: 0 done, 2 bad usage or input, 1 a failed run, 130 interrupted.
+
+    `folders` are other defaults for the `data_dir` and `results_dir` of `run`.
+    """
     command, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
     before = {number: signal.signal(number, handler) for number, handler in _HANDLERS.items()}
     try:
-        if command in ("-h", "--help"):
-            print(
-                "usage: flcore COMMAND [--help]\n",
-                *(f"  {name:10}{text}" for name, text in COMMANDS.items()),
-                sep="\n",
-            )
+        if command in HELP:
+            say(f"{menu('flcore COMMAND', _MENU)}\n\n{_EXAMPLE}")
         elif command == "--version":
-            print(f"flcore {flcore.__version__}")
+            say(f"flcore {flcore.__version__}")
         elif command in COMMANDS:
-            if command == "run" and "torch" not in sys.modules:
-                NURSERY.start()  # So that the workers' PyTorch loads while ours does.
             with redirect_stdout(Outlasting(sys.stdout)), redirect_stderr(Outlasting(sys.stderr)):
-                importlib.import_module(f"flcore.cli.{command}").main(rest)
+                importlib.import_module(f"flcore.cli.{command}").main(rest, **folders)
         else:
             raise unknown_name("command", command, COMMANDS)
     except (UsageError, RunError) as error:

@@ -5,9 +5,10 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from flcore.cli.parser import Parser
+from flcore.cli.parser import SWITCH, Parser
 from flcore.data import DATASETS, Settings, open_dataset, prepare
-from flcore.data.pfllib import export_folder
+from flcore.data.pfllib import is_pfllib_folder, recorded_settings
+from flcore.data.pfllib_export import export_folder
 from flcore.data.prepared import PreparedData
 from flcore.data.settings import FEATURE_SKEWS, SCHEME_OPTIONS, flag
 from flcore.data.sources.own import Layout, own_source
@@ -15,21 +16,21 @@ from flcore.data.sources.registry import Source
 from flcore.data.summary import describe
 from flcore.errors import UsageError
 from flcore.files import default_folder, say
-from flcore.options import Options, option
+from flcore.options import truth
+from flcore.plugins import load_plugins
 
 
-class _Switches(Options):
-    balance: bool | None = option(None, "clients of equal size (iid, where it is the default, pat and dir)")
-    official_test: bool | None = option(None, "test on the publisher's test split, and train on the rest")
-
-
-def _switch(name: str) -> dict[str, Any]:
-    return {"nargs": "?", "const": True, "metavar": "BOOL", "help": _Switches.fields()[name].metadata["help"]}
+def _boolean(word: str) -> bool:
+    try:
+        return truth(word)
+    except KeyError:
+        raise argparse.ArgumentTypeError(f"expected True or False, not {word!r}") from None
 
 
 def _parser() -> Parser:
-    parser = Parser("data", "Prepare a data set and partition it among clients.")
-    parser.usage = "%(prog)s NAME [WORD WORD WORD] [FLAGS]"
+    parser = Parser(
+        "data", "Prepare a data set and partition it among clients.", "NAME [WORD WORD WORD] [FLAGS]"
+    )
     add = parser.add_argument
     add("dataset", metavar="NAME", help="one of `flcore list datasets`, or a new name for your own data")
     add("words", nargs="*", metavar="WORD", help="PFLlib's spelling: iid|noniid balance|- pat|dir|exdir|-")
@@ -63,7 +64,9 @@ def _parser() -> Parser:
     add(
         "--classes-per-client", type=int, metavar="C", help="for pat and exdir; for shards, shards per client"
     )
-    add("--balance", **_switch("balance"))
+    add(
+        "--balance", **SWITCH, type=_boolean, help="clients of equal size, for iid (its default), pat and dir"
+    )
     add("--min-size", type=int, metavar="N", help="fewest samples a client may have (default: up to 40)")
     add("--client", metavar="COLUMN", help="one client for each value of this column")
     add("--seed", type=int, metavar="S", help="default: 0")
@@ -78,10 +81,15 @@ def _parser() -> Parser:
         help="share of a client's samples not used for testing (0.75)",
     )
     add("--validation-share", type=float, metavar="F", help="share of those held out for validation (0)")
-    add("--official-test", "--official_test", **_switch("official_test"))
+    add("--official-test", **SWITCH, type=_boolean, help="test on the publisher's test split")
 
     add = parser.add_argument_group("shifts, on top of any partition").add_argument
-    add("--feature-skew", type=lambda word: word.lower().replace("color", "colour"), choices=FEATURE_SKEWS)
+    add(
+        "--feature-skew",
+        type=lambda word: word.lower().replace("color", "colour"),
+        choices=FEATURE_SKEWS,
+        help="change each client's inputs in its own way",
+    )
     add(
         "--skew-strength",
         type=float,
@@ -148,7 +156,7 @@ def _chosen_settings(args: argparse.Namespace) -> dict[str, Any]:
     }
     spelled = _pfllib_words(args.words)
     if spelled and args.dataset in DATASETS and DATASETS[args.dataset].natural and not args.label:
-        print(f"{args.dataset} keeps its natural clients, as in PFLlib; --partition deals it anew.")
+        say(f"{args.dataset} keeps its natural clients, as in PFLlib; --partition deals it anew.")
         spelled = {name: value for name, value in spelled.items() if name == "clients"}
     for name in given.keys() & spelled.keys():
         if spelled[name] and given[name] != spelled[name]:
@@ -156,6 +164,14 @@ def _chosen_settings(args: argparse.Namespace) -> dict[str, Any]:
                 f"{flag(name)} {given[name]} contradicts {' '.join(args.words)!r}. Give one of them."
             )
     return spelled | given
+
+
+def _is_already_there(args: argparse.Namespace, chosen: dict[str, Any]) -> bool:
+    folder = args.data_dir / args.dataset
+    if is_pfllib_folder(folder):  # As with PFLlib's generator, a script may ask again for what it has made.
+        return chosen.items() <= recorded_settings(folder).items()
+    # Asking only for an export must not replace the partition with the default one.
+    return not chosen and bool(args.export_pfllib or args.dataset not in DATASETS)
 
 
 def _prepared(args: argparse.Namespace) -> PreparedData:
@@ -167,8 +183,7 @@ def _prepared(args: argparse.Namespace) -> PreparedData:
         source = own_source(args.dataset, layout)
     else:
         layout.allow_only("a built-in data set" if known else "data that is not given with --raw", "client")
-        if not (chosen or args.raw or args.name) and (args.export_pfllib or not known):
-            # Asking only for an export must not replace the partition with the default one.
+        if not (args.raw or args.name) and _is_already_there(args, chosen):
             data = open_dataset(args.dataset, args.data_dir, say)
             say(describe(data))
             return data
@@ -177,11 +192,7 @@ def _prepared(args: argparse.Namespace) -> PreparedData:
 
 def main(argv: list[str]) -> None:
     args = _parser().read(argv, intermixed=True)
-    vars(args).update(_Switches.parse(vars(args)).as_dict())
-    if args.plugin:
-        from flcore.plugins import load_plugins
-
-        load_plugins(args.plugin)
+    load_plugins(args.plugin)
     data = _prepared(args)
     say(f"Saved in {data.folder}. Train on it with -data {data.name}")
     if args.export_pfllib:

@@ -2,21 +2,26 @@
 
 import sys
 from collections.abc import Sequence
+from dataclasses import Field
+from typing import Any
 
-from flcore.cli.parser import Parser
-from flcore.config import PFLLIB_METHOD_FLAGS
+from flcore.cli.parser import Parser, spellings
+from flcore.config import PFLLIB_METHOD_FLAGS, Config
 from flcore.files import say
+from flcore.options import explained
 from flcore.plugins import load_plugins
 
 
 def main(argv: list[str]) -> None:
-    parser = Parser("list", "Show a table on a terminal, or one name a line when piped.")
-    parser.add_argument("what", type=str.lower, choices=_TABLES)
-    parser.add_argument("name", nargs="?", help="an algorithm, to see its flags and defaults")
+    parser = Parser(
+        "list", "Show a table on a terminal, or one name a line when piped.", f"{'|'.join(_TABLES)} [NAME]"
+    )
+    parser.add_argument("what", type=str.lower, choices=_TABLES, metavar="|".join(_TABLES))
+    parser.add_argument("name", nargs="?", metavar="NAME", help="an algorithm, to see its flags and defaults")
     parser.add_argument(
         "--plugin", action="append", default=[], metavar="FILE.py", help="include what it registers"
     )
-    arguments = parser.read(argv)
+    arguments = parser.read(argv, intermixed=True)
     if arguments.name and arguments.what != "algorithms":
         parser.error("only an algorithm can be shown by name")
     load_plugins(arguments.plugin)
@@ -56,12 +61,26 @@ def _describe(name: str) -> None:
     from flcore.algorithms import METHODS
 
     method = METHODS[name]
-    print(f"{method.name}: {method.paper}\nSends: {method.sends}")
-    for flag, field in method.options.fields().items():
-        spelling = f"{PFLLIB_METHOD_FLAGS[flag]}, --{flag}" if flag in PFLLIB_METHOD_FLAGS else f"--{flag}"
-        print(f"  {spelling} (default: {field.default}): {field.metadata['help']}")
-    for heading, points in (("Unlike the paper", method.departures), ("Unlike PFLlib", method.unlike_pfllib)):
-        print("".join(f"{heading}: {point}\n" for point in points), end="")
+    scored = "each client's personal model" if method.personal else "the global model"
+    say(f"{method.name}{f': {method.paper}' * bool(method.paper)}\nScores: {scored}\nSends: {method.sends}")
+    sections = {
+        "Its own flags": [_flag_line(field) for field in method.options.fields().values()],
+        "Its defaults for the flags of every run": [
+            f"{spellings(flag, Config.fields()[flag].metadata['short'])[0]} {value}"
+            for flag, value in method.defaults.items()
+        ],
+        "Unlike the paper": method.departures,
+        "Unlike PFLlib": method.unlike_pfllib,
+    }
+    for heading, points in sections.items():
+        if points:
+            say("\n  ".join([f"\n{heading}:", *points]))
+
+
+def _flag_line(field: "Field[Any]") -> str:
+    flags = ", ".join(spellings(field.name, PFLLIB_METHOD_FLAGS.get(field.name)))
+    choices = "|".join(map(str, field.metadata["choices"]))
+    return f"{flags} {choices}".rstrip() + f": {explained(field)}"
 
 
 def _print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

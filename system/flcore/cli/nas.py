@@ -1,18 +1,19 @@
 """`flcore nas`: search for an architecture, train it, or draw it."""
 
-import argparse
 from pathlib import Path
 from typing import Any
 
 from flcore.algorithms import METHODS
-from flcore.cli.parser import Parser
-from flcore.cli.run import read_settings
+from flcore.cli.parser import HELP, Parser, menu
+from flcore.cli.run_flags import read_run_settings
+from flcore.cli.settings import SettingsParser
 from flcore.config import Config
 from flcore.errors import UsageError
 from flcore.experiment import run
 from flcore.files import chosen_folder, say
 from flcore.models import darts
 from flcore.names import fold, unknown_name
+from flcore.plugins import load_plugins
 from flcore.results.cells import draw_cells
 from flcore.results.files import RunFiles
 from flcore.results.result import Result
@@ -50,9 +51,8 @@ SMALL: dict[str, dict[str, Any]] = {
 
 def main(argv: list[str]) -> None:
     action, *rest = argv or ["--help"]
-    if action in ("-h", "--help"):
-        lines = (f"  {name:8}{text}" for name, text in _ACTIONS.items())
-        say("\n".join(["usage: flcore nas ACTION [--help]\n", *lines]))
+    if action in HELP:
+        say(menu("flcore nas ACTION", {"Actions": _ACTIONS}))
     elif action in _ACTIONS:
         {"search": _search, "train": train, "draw": _draw}[action](rest)
     else:
@@ -89,7 +89,7 @@ def train(argv: list[str]) -> Result:
 
 
 def _draw(argv: list[str]) -> None:
-    parser = Parser("nas draw", _ACTIONS["draw"])
+    parser = Parser("nas draw", _ACTIONS["draw"], "ARCHITECTURE [--out FILE]")
     parser.add_argument("architecture", help="FILE.json or FedNAS_V1")
     parser.add_argument("--out", type=Path, help=".png, .pdf or .svg (default: the architecture's name)")
     arguments = parser.read(argv)
@@ -100,17 +100,14 @@ def _draw(argv: list[str]) -> None:
 
 
 def _settings(action: str, algorithm: str, argv: list[str]) -> dict[str, Any]:
-    early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    early.add_argument("--preset", nargs="?", const="", default="paper")
-    found, rest = early.parse_known_args(argv)
-    if fold(found.preset) not in ("paper", "small"):
-        raise unknown_name("preset", found.preset, ("paper", "small"))
-    about = f"{_ACTIONS[action]} The defaults are those of `flcore list algorithms {algorithm}`"
-    given = {"algorithm": algorithm} | read_settings(
-        rest, f"nas {action}", f"{about}; `--preset small` has ones for a CPU."
-    )
+    about = f"{_ACTIONS[action]} The defaults are those of `flcore list algorithms {algorithm}`."
+    parser = SettingsParser(f"nas {action}", about, "[ARCHITECTURE] " * (action == "train") + "[FLAGS]")
+    parser.add_argument("--preset", type=fold, choices=("paper", "small"), help="small suits a CPU")
+    given = {"algorithm": algorithm} | read_run_settings(parser, argv)
+    if given["algorithm"] not in METHODS:
+        load_plugins(given.get("plugin", []))
     read = Config.fields() | METHODS[given["algorithm"]].options.fields()
-    preset = SMALL[action] if fold(found.preset) == "small" else {}
+    preset = SMALL[action] if given.pop("preset", None) == "small" else {}
     return {name: value for name, value in preset.items() if name in read} | given
 
 

@@ -1,30 +1,70 @@
 """An argument parser whose complaints are one line, and name the nearest flag."""
 
 import argparse
-from collections.abc import Sequence
-from typing import NoReturn
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NoReturn, get_origin
 
 from flcore.errors import UsageError
 from flcore.names import unknown_name
+from flcore.options import Options, explained
+
+SWITCH: dict[str, Any] = {"nargs": "?", "const": True, "metavar": "BOOL"}
+HELP = ("-h", "--help")
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, command: str, description: str) -> None:
-        super().__init__(prog=f"flcore {command}", description=description, allow_abbrev=False)
-        self.usage = "%(prog)s [ARGUMENTS]"
+    def __init__(self, command: str, description: str, usage: str = "[FLAGS]") -> None:
+        super().__init__(f"flcore {command}", f"%(prog)s {usage}", description, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See `{self.prog} --help`.")
 
+    def add_options(self, options: type[Options], title: str = "", names: Iterable[str] = ()) -> None:
+        """A group with a flag for each field. The values stay text, which `Options.parse` checks."""
+        group, kinds = self.add_argument_group(title or options.__doc__), options.kinds()
+        for name in names or kinds:
+            field = options.fields()[name]
+            choices = "|".join(field.metadata["choices"])
+            add_flag(group, name, field.metadata["short"], kinds[name], explained(field), choices)
+
+    def declared(self, flag: str) -> str | None:
+        """Its spelling here, since `_` and `-` are alike."""
+        spellings = {each.replace("_", "-"): each for each in self._option_string_actions}
+        return spellings.get(flag.replace("_", "-"))
+
     def read(self, argv: Sequence[str], intermixed: bool = False) -> argparse.Namespace:
         """`intermixed` lets flags stand between the words of a list."""
-        # Checked first, because argparse would take `-algoo X` for `-al` with the value `goo`.
-        for flag in (word.split("=")[0] for word in argv):
-            if (
-                flag.startswith("-")
-                and flag.lstrip("-")[:1].isalpha()
-                and flag not in self._option_string_actions
-            ):
-                shown = [s for action in self._actions for s in action.option_strings[:2]]
-                raise unknown_name("flag", flag, shown)
-        return self.parse_intermixed_args(argv) if intermixed else self.parse_args(argv)
+        words = list(map(self._respelt, argv))
+        return self.parse_intermixed_args(words) if intermixed else self.parse_args(words)
+
+    def _respelt(self, word: str) -> str:
+        flag, equals, value = word.partition("=")
+        if not (flag.startswith("-") and flag.lstrip("-")[:1].isalpha()):
+            return word
+        if spelling := self.declared(flag):
+            return spelling + equals + value
+        # Left to itself, argparse would take `-algoo X` for `-al` with the value `goo`.
+        shown = [action for action in self._actions if action.help != argparse.SUPPRESS]
+        raise unknown_name("flag", flag, [each for action in shown for each in action.option_strings])
+
+
+def spellings(name: str, short: str | None) -> list[str]:
+    """PFLlib's flags, which all have a short form, keep their underscores; ours are shown with hyphens."""
+    return [short, f"--{name}"] if short else [f"--{name.replace('_', '-')}"]
+
+
+def add_flag(group: Any, name: str, short: str | None, kind: Any, help: str, choices: str = "") -> None:
+    behaviour = {"metavar": choices or {int: "N", float: "X"}.get(kind, name.split("_")[-1].upper())}
+    if kind is bool:
+        behaviour = SWITCH
+    elif get_origin(kind) is tuple:
+        behaviour["action"] = "append"
+    group.add_argument(*spellings(name, short), dest=name, help=help.replace("%", "%%"), **behaviour)
+
+
+def menu(usage: str, groups: Mapping[str, Mapping[str, str]]) -> str:
+    """The help of a command that only chooses among others."""
+    lines = [f"usage: {usage} [--help]"]
+    for title, entries in groups.items():
+        lines += ["", f"{title}:", *(f"  {name:10}{text}" for name, text in entries.items())]
+    return "\n".join(lines)

@@ -1,26 +1,23 @@
-"""PFLlib's folders, in and out: `config.json`, `train/<i>.npz` and `test/<i>.npz`."""
+"""Reading PFLlib's folders: `config.json`, `train/<i>.npz` and `test/<i>.npz`."""
 
 import json
+import re
 import zipfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from flcore.data.bundle import digest_of, draft_folder
+from flcore.data.bundle import digest_of
 from flcore.data.partition import Partition
-from flcore.data.prepared import PARTITION, PreparedData
 from flcore.data.raw import reading
-from flcore.data.samples import PIXEL_RANGES, SPLITS, Pixels, Samples, Say, Texts, narrowed, offsets_of
-from flcore.data.spec import PADDING
+from flcore.data.samples import PIXEL_RANGES, Pixels, Samples, Texts, narrowed, offsets_of
 from flcore.data.splitting import VALIDATION
-from flcore.data.summary import label_counts
 from flcore.data.unpickle import load_plain
 from flcore.errors import UsageError
 
 CONFIG = "config.json"
 SIDES = ("train", "test")
-MOST_CLIENTS_EXPORTED = 100_000
 CHARACTERS = 80
 """LEAF's Shakespeare alphabet, and the length of its samples."""
 
@@ -30,7 +27,7 @@ def is_pfllib_folder(folder: Path) -> bool:
     return (folder / CONFIG).exists() or any(any((folder / side).glob("*.npz")) for side in SIDES)
 
 
-def _config(folder: Path) -> dict[str, Any]:
+def read_config(folder: Path) -> dict[str, Any]:
     if not (folder / CONFIG).exists():
         return {}
     with reading(folder / CONFIG):
@@ -40,17 +37,34 @@ def _config(folder: Path) -> dict[str, Any]:
         }
 
 
+def recorded_settings(folder: Path) -> dict[str, Any]:
+    """What the generator noted of its choices, under the names of `Settings`."""
+    config = read_config(folder)
+    return {
+        "partition": "iid" if config.get("non_iid") is False else config.get("partition"),
+        "balance": config.get("balance"),
+        "alpha": config.get("alpha"),
+        "clients": config.get("num_clients"),
+    }
+
+
 def _client_files(folder: Path) -> list[Path]:
     """Train and test file of client 0, of client 1, and so on."""
+    # The folders published with FedALA, FedCP, GPFL and DBE have PFLlib's earlier names.
+    is_older = (folder / "train/train0_.npz").exists() and not (folder / "train/0.npz").exists()
+    name = "{side}{client}_.npz" if is_older else "{client}.npz"
     numbers = [
-        int(path.stem) for side in SIDES for path in (folder / side).glob("*.npz") if path.stem.isdecimal()
+        int(match[1])
+        for side in SIDES
+        for path in (folder / side).glob("*.npz")
+        if (match := re.fullmatch(name.format(side=side, client=r"(\d+)"), path.name))
     ]
     # The config has the last word: PFLlib leaves the files of an earlier, larger partition behind.
-    clients = _config(folder).get("num_clients") or max(numbers, default=0) + 1
+    clients = read_config(folder).get("num_clients") or max(numbers, default=0) + 1
     files = []
     for client in range(clients):
         for side in SIDES:
-            files.append(folder / side / f"{client}.npz")
+            files.append(folder / side / name.format(side=side, client=client))
             if not files[-1].is_file():
                 raise UsageError(
                     f"{files[-1]} is missing, of {clients} clients. Copy or generate the folder again."
@@ -61,7 +75,7 @@ def _client_files(folder: Path) -> list[Path]:
 def fingerprint(folder: Path) -> str:
     stats = [path.stat() for path in _client_files(folder)]
     return digest_of(
-        [_config(folder), [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]]
+        [read_config(folder), [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]]
     )
 
 
@@ -105,7 +119,7 @@ def _as_bytes(x: np.ndarray) -> tuple[np.ndarray, Pixels | None]:
 
 
 def read_folder(folder: Path) -> tuple[Samples, Partition]:
-    config, files = _config(folder), _client_files(folder)
+    config, files = read_config(folder), _client_files(folder)
     is_characters = "shakespeare" in folder.name.casefold() or bool(config.get("characters"))
     classes = config.get("num_classes") or CHARACTERS * is_characters
     parts: list[tuple[np.ndarray, Pixels | None]] = []
@@ -133,73 +147,10 @@ def read_folder(folder: Path) -> tuple[Samples, Partition]:
     elif len(ranges) == 1:
         samples.pixels = ranges.pop() or samples.pixels
     else:
-        samples.x = (_as_floats(x, *PIXEL_RANGES[pixels]) if pixels else x for x, pixels in parts)
+        samples.x = (as_floats(x, *PIXEL_RANGES[pixels]) if pixels else x for x, pixels in parts)
     sizes = np.insert(np.reshape([len(y) for y in labels], (-1, len(SIDES))), VALIDATION, 0, axis=1)
     return samples, Partition(narrowed(np.arange(sizes.sum())), offsets_of(sizes.ravel()))
 
 
-def _as_floats(x: np.ndarray, scale: float, offset: float) -> np.ndarray:
+def as_floats(x: np.ndarray, scale: float, offset: float) -> np.ndarray:
     return x.astype(np.float32) * np.float32(scale) + np.float32(offset)
-
-
-def export_folder(data: PreparedData, folder: Path, say: Say) -> None:
-    """Validation samples go back among the training samples, since PFLlib has no place for them."""
-    if _config(folder).get("partition_hash") == data.partition_hash:
-        say(f"{folder} already holds this partition.")
-        return
-    if is_pfllib_folder(folder) or any(any((folder / part).glob("*")) for part in (*SIDES, PARTITION)):
-        raise UsageError(f"{folder} already holds other data. Give --export-pfllib a new folder.")
-    if data.num_clients > MOST_CLIENTS_EXPORTED:
-        raise UsageError(
-            f"PFLlib's layout takes two files a client, and {data.name} has {data.num_clients:,} clients. "
-            f"Export a partition of at most {MOST_CLIENTS_EXPORTED:,}."
-        )
-    spec, settings = data.spec, data.settings
-    is_characters = spec.kind == "text" and (spec.num_classes, spec.vocab_size) == (
-        CHARACTERS,
-        CHARACTERS + 1,
-    )
-    held: list[dict[int, int]] = [{} for _ in range(data.num_clients)]
-    for client, _split, label, count in label_counts(data, data.num_clients).tolist():
-        held[client][label] = held[client].get(label, 0) + count
-    config = {
-        "num_clients": data.num_clients,
-        "num_classes": spec.num_classes,
-        "non_iid": settings.partition != "iid",
-        "balance": bool(settings.balance),
-        "partition": settings.partition,
-        "Size of samples for labels in clients": [sorted(counts.items()) for counts in held],
-        "alpha": settings.alpha,
-        "batch_size": 10,
-        "vocab_size": spec.vocab_size,
-        "characters": is_characters,
-        "partition_hash": data.partition_hash,
-    }
-    with draft_folder(folder) as draft:
-        for side, splits in zip(SIDES, (SPLITS[:2], SPLITS[2:]), strict=True):
-            (draft / side).mkdir()
-            for client in range(data.num_clients):
-                xs, ys = zip(*(data.load(client, split) for split in splits), strict=True)
-                x = np.concatenate([_exported(x, data, is_characters) for x in xs])
-                content: Any = {"x": x, "y": np.concatenate(ys)}
-                np.savez_compressed(draft / side / f"{client}.npz", data=content)
-        (draft / CONFIG).write_text(json.dumps(config), encoding="utf-8")
-        for name in (*SIDES, CONFIG):
-            (draft / name).replace(folder / name)
-    say(f"Wrote PFLlib's layout to {folder}.")
-    if spec.kind == "text":
-        word, size = ("Shakespeare", CHARACTERS) if is_characters else ("News", spec.vocab_size)
-        say(f"PFLlib needs {word!r} in that folder's name, and -vs {size}.")
-
-
-def _exported(x: np.ndarray, data: PreparedData, is_characters: bool) -> np.ndarray:
-    if data.spec.kind != "text":
-        return _as_floats(x, data.spec.scale, data.spec.offset)
-    width = data.spec.shape[0]
-    ids = np.pad(x, ((0, 0), (0, width - x.shape[1])), constant_values=PADDING)
-    if is_characters:
-        return ids - 1
-    # PFLlib's models read the last position, so they need the padded length, which its generator writes too.
-    pairs = np.full((len(ids), 2), width, object)
-    pairs[:, 0] = np.fromiter(ids.tolist(), object, len(ids))
-    return pairs

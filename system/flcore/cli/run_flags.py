@@ -1,0 +1,47 @@
+"""The flags of a run: those that every method reads, and the methods' own."""
+
+import argparse
+from typing import Any
+
+from flcore.algorithms import METHODS
+from flcore.cli.parser import HELP, SWITCH, add_flag
+from flcore.cli.settings import SettingsParser, preview
+from flcore.config import GROUPS, PFLLIB_METHOD_FLAGS
+from flcore.planning import method_flags
+from flcore.plugins import load_plugins
+
+_FORMER_FLAGS = {
+    "num_classes": ["-nb"],
+    "local_epochs": ["--local_steps"],
+    "plocal_epochs": ["--plocal_steps"],
+    "fine_tuning_epochs": ["-fts", "--fine_tuning_steps"],
+    "layer_idx": ["-li"],
+    "rand_percent": ["-rp"],
+    "mu": ["-lamr", "--lamda_reg"],
+}
+"""PFLlib has renamed these, but commands published with papers still use them."""
+
+
+def read_run_settings(parser: SettingsParser, argv: list[str]) -> dict[str, Any]:
+    plugins = preview(argv).get("plugin", [])
+    if set(HELP) & set(argv):
+        load_plugins(plugins)
+    for options in GROUPS:
+        parser.add_options(options)
+    _add_method_flags(parser)
+    for name, flags in _FORMER_FLAGS.items():
+        parser.add_argument(*flags, dest=name, help=argparse.SUPPRESS)
+    if plugins:  # Any other long flag may be theirs. `plan` runs them, and refuses those that are not.
+        for flag in (word.partition("=")[0] for word in argv):
+            if flag.startswith("--") and flag[2:3].isalpha() and not parser.declared(flag):
+                parser.add_argument(flag, **SWITCH)
+    return parser.settings(argv)
+
+
+def _add_method_flags(parser: SettingsParser) -> None:
+    group = parser.add_argument_group("Methods' own flags; `flcore list algorithms NAME` explains each")
+    kinds = {method.name: method.options.kinds() for method in METHODS}
+    for name in (name for name in method_flags() if not parser.declared(f"--{name}")):
+        readers = {method: own[name] for method, own in kinds.items() if name in own}
+        kind = bool if bool in readers.values() else next(iter(readers.values()), float)
+        add_flag(group, name, PFLLIB_METHOD_FLAGS.get(name), kind, ", ".join(readers) or "read by no method")
