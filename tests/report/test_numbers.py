@@ -145,7 +145,7 @@ def test_unreadable_files_are_named_and_skipped(write, report, tmp_path):
         ("--split-by modle", "Did you mean model"),
         ("--at validation", "--validation-share"),
         ("--target 200", "such as 0.9"),
-        ("--format gif", "invalid choice"),
+        ("--format gif", "Choose from: pdf, png, svg"),
     ],
 )
 def test_bad_flags_are_refused(flags, said, write, report):

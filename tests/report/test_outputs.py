@@ -7,10 +7,11 @@ import pytest
 from markdown_it import MarkdownIt
 
 import flcore
-from flcore.report.comparison import Choices, compare
-from flcore.report.curves import Drawing
+from flcore.report.comparison import compare
+from flcore.report.curves import styles
 from flcore.report.figures import figures
 from flcore.report.grouping import grouped
+from flcore.report.options import Choices, Drawing
 from flcore.report.runs import read_runs
 
 NAMES = ["=1+1", "<b>x</b> | *y* [z](u)", r"_\frac{$a^$}%&#~", "@a\x1b[31m\nb"]
@@ -19,7 +20,8 @@ SHOWN = [*NAMES[:3], r"@a\x1b[31m\nb"]
 
 def figures_of(folder, **drawing):
     ((title, lines),) = grouped(read_runs([folder], "final", pytest.fail), ["dataset"], pytest.fail).items()
-    return {name: f.axes[0] for name, f in figures(compare(title, lines, Choices()), Drawing(**drawing))}
+    comparison, drawing = compare(title, lines, Choices()), Drawing(**drawing)
+    return {name: f.axes[0] for name, f in figures(comparison, drawing, styles([comparison], drawing.lines))}
 
 
 def test_names_stay_text_in_tables_and_figures(write, report):

@@ -48,7 +48,7 @@ def test_a_dry_run_lists_the_grid_and_touches_nothing(sweep, tmp_path):
         ('algorithm = "Ditto"\n[method.Ditto]\nmuu = 1', "'muu'. Did you mean mu"),
         ("[method.Ditto]\nmu = 1", "`algorithm` does not list"),
         ("[method.FedAvg]\nseed = 1", "`seed` cannot be set"),
-        ("[report]\nbest_on_tset = true", "--best-on-tset"),
+        ("[report]\nbest_on_tset = true", "Did you mean best_on_test"),
         ('algorithm = ["FedAvg", "FedPerr"]', "Did you mean FedPer"),
         ('model = ["DNN", "CNNN"]', "Did you mean CNN"),
         ("mu = 1", "None of the sweep's methods reads `mu`"),

@@ -1,5 +1,6 @@
 """How a method describes itself."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,12 +9,13 @@ from flcore.api.client import Client
 from flcore.api.party import Part
 from flcore.api.server import Server
 from flcore.data.spec import DataSpec
+from flcore.errors import UsageError
 from flcore.models import Architecture, Model
 from flcore.names import Registry
 from flcore.options import Options
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Method:
     name: str
     server: type[Server]
@@ -46,6 +48,9 @@ class Method:
     """Where it differs from its paper."""
     unlike_pfllib: tuple[str, ...] = ()
 
+    def __repr__(self) -> str:
+        return f"<Method {self.name}, scored by its {'personal models' if self.personal else 'global model'}>"
+
     def under(self, options: Options) -> "Method":
         return replace(self, **self.variant(options)) if self.variant else self
 
@@ -54,4 +59,13 @@ METHODS: Registry[Method] = Registry("algorithm")
 
 
 def register(method: Method) -> Method:
+    """Make the method known by its name, in place of any that had it."""
+    if not re.fullmatch(r"\w[\w.+-]*", method.name):
+        raise UsageError(f"{method.name!r} cannot name a method's files. Use letters, digits and _ . + -")
+    for part, kind in ((method.server, Server), (method.client, Client), (method.options, Options)):
+        if not (isinstance(part, type) and issubclass(part, kind)):
+            raise UsageError(
+                f"{method.name} has {part!r} in place of a subclass of {kind.__name__}. "
+                "Give Method(name, server class, client class, options class)."
+            )
     return METHODS.add(method.name, method)

@@ -1,16 +1,10 @@
 """`flcore sweep`: tune and run a grid of experiments, and report on them."""
 
-import sys
 from pathlib import Path
-from textwrap import indent
-from typing import Any
 
-from flcore.cli import report
 from flcore.cli.parser import Parser
-from flcore.errors import RunError, UsageError
 from flcore.files import say
-from flcore.sweep.course import Course
-from flcore.sweep.running import headcount, planned, results_folder, run_sweep
+from flcore.sweep.running import carry_out, headcount, planned, results_folder
 from flcore.sweep.spec import Sweep, read_sweep
 
 
@@ -54,40 +48,15 @@ def main(argv: list[str]) -> None:
     path, is_dry = flags.pop("file"), flags.pop("dry_run")
     if not all("=" in each for each in flags["raw"]):
         parser.error("--raw takes SOURCE=PATH, such as FashionMNIST=downloads/fashion")
-    flags["raw"] = {
-        name: Path(raw).expanduser() for name, raw in (each.split("=", 1) for each in flags["raw"])
-    }
-    sweep = read_sweep(path, flags)
-    report_flags = _report_flags(path, sweep.report)
+    sweep = read_sweep(path, flags | {"raw": dict(each.split("=", 1) for each in flags["raw"])})
     if is_dry:
-        _list(sweep, planned(sweep))
-        return
-    courses, progress = run_sweep(sweep, say)
-    say(f"\n{', '.join(f'{count:,} {status}' for status, count in progress.tally.items())}.\n")
-    for cell, outcome in progress.troubles:
-        print(f"{cell.label}: {outcome.status}\n{indent(outcome.message.strip(), '  ')}", file=sys.stderr)
-    if files := [str(cell.path) for course in courses for cell in course.finals if cell.path.exists()]:
-        report.main([*files, "--out", str(results_folder(sweep) / "report"), *report_flags])
-    if progress.troubles:
-        raise RunError(
-            f"{len(progress.troubles):,} of the runs did not finish, as listed above. "
-            "The same command tries them again, and skips the rest."
-        )
+        _list(sweep)
+    else:
+        carry_out(sweep, say)
 
 
-def _report_flags(path: Path, table: dict[str, Any]) -> list[str]:
-    words = []
-    for name, value in table.items():
-        values = value if isinstance(value, list) else [] if isinstance(value, bool) else [value]
-        words += [f"--{name.replace('_', '-')}", *map(str, values)] * (value is not False)
-    try:
-        report.arguments(words)
-    except UsageError as error:
-        raise UsageError(f"{path}: in [report]: {error}") from None
-    return words
-
-
-def _list(sweep: Sweep, courses: list[Course]) -> None:
+def _list(sweep: Sweep) -> None:
+    courses = planned(sweep)
     for course in courses:
         if course.trial_count:
             space = "; ".join(

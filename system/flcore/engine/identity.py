@@ -22,7 +22,7 @@ import numpy as np
 import torch
 
 from flcore.config import Files, Hardware, Inert
-from flcore.engine.job import Station
+from flcore.engine.job import Job, Station
 
 _FREE_TO_CHANGE = {"global_rounds", "times", "prev", "plugin"} | {
     name for group in (Hardware, Files, Inert) for name in group.fields()
@@ -32,24 +32,34 @@ _LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getuse
 _PLAIN_VALUES = (str, bytes, numbers.Number, np.generic, type(None), range, PurePath, enum.Enum, torch.dtype)
 
 
+def telling_settings(job: Job) -> dict[str, Any]:
+    """Those that make it another run if they change."""
+    free = _FREE_TO_CHANGE - ({"global_rounds"} if job.method.scheduled else set())
+    return {
+        name: value for name, value in job.cfg.as_dict().items() if name not in free
+    } | job.options.as_dict()
+
+
 def identity(station: Station) -> dict[str, Any]:
     job, method, network = station.job, station.job.method, station.setting.network.module
-    settings = {name: value for name, value in job.cfg.as_dict().items() if name not in _FREE_TO_CHANGE}
-    if method.scheduled:
-        settings["global_rounds"] = job.cfg.global_rounds
+    settings = telling_settings(job)
     if job.cfg.profiles:
         settings["profiles"] = hashlib.sha256(Path(job.cfg.profiles).read_bytes()).hexdigest()[:16]
     shapes = [(name, tuple(tensor.shape)) for name, tensor in network.state_dict().items()]
     kinds = [type(part) for part in network.modules()]
+    derived = [each for name, each in vars(method.options).items() if _is_code(each) and name[:2] != "__"]
     return {
         **settings,
-        **job.options.as_dict(),
         "the partition": job.shards.source.partition_hash,
         "the method's code": _digest(
-            method.server, method.client, method.network, method.shared, method.personal
+            method.server, method.client, method.network, method.shared, method.personal, *derived
         ),
         "the model's code": _digest(job.architecture.build, repr(network), repr(shapes), *kinds),
     }
+
+
+def _is_code(member: Any) -> bool:
+    return isinstance(member, property | FunctionType)
 
 
 def _digest(*roots: Any) -> str:
@@ -110,17 +120,17 @@ def _of_class(cls: type) -> Iterator[Any]:
 
 
 def _of_function(function: FunctionType) -> Iterator[Any]:
+    code, is_ours = function.__code__, (function.__module__ or "").startswith(_OWN_CODE)
     # Our source is the same under every Python. The user's may have been edited since it was loaded.
-    if not (function.__module__ or "").startswith(_OWN_CODE) or function.__name__ == "<lambda>":
-        yield _instructions(function.__code__)
-    else:
-        yield _source(function.__code__)
+    yield _source(code) if is_ours and function.__name__ != "<lambda>" else _instructions(code)
     yield from (function.__defaults__, function.__kwdefaults__)
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # The variable has no value yet.
             yield cell.cell_contents
-    names = list(_names(function.__code__))
-    for value in (function.__globals__[name] for name in names if name in function.__globals__):
+    names = list(_names(code))
+    # A notebook's variables come and go, and its `data` is not what `self.data` refers to.
+    read = names if is_ours else _globals_read(code)
+    for value in (function.__globals__[name] for name in read if name in function.__globals__):
         if not isinstance(value, ModuleType):
             yield value
         elif _is_followed(value):
@@ -150,11 +160,23 @@ def _names(code: CodeType) -> Iterator[str]:
             yield from _names(constant)
 
 
+def _globals_read(code: CodeType) -> Iterator[str]:
+    for step in dis.get_instructions(code):
+        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            yield step.argval
+        elif isinstance(step.argval, CodeType):
+            yield from _globals_read(step.argval)
+
+
 def _instructions(code: CodeType) -> list[Any]:
-    return [
-        (step.opname, _instructions(step.argval) if isinstance(step.argval, CodeType) else step.argval)
-        for step in dis.get_instructions(code)
-    ]
+    return [(step.opname, _operand(step.argval)) for step in dis.get_instructions(code)]
+
+
+def _operand(value: Any) -> Any:
+    """Containers are copied, since functions share equal constants only until they are sent to a worker."""
+    if isinstance(value, tuple | frozenset):
+        return [_operand(each) for each in (value if isinstance(value, tuple) else sorted(value, key=repr))]
+    return _instructions(value) if isinstance(value, CodeType) else value
 
 
 @cache

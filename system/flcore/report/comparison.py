@@ -4,34 +4,28 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from flcore.names import fold, unknown_name
+from flcore.names import fold
 from flcore.report.grouping import Line
 from flcore.report.measures import (
     BEST_ON_TEST,
+    RATE,
     TABLES,
     WORSE_OFF,
     Column,
-    accuracy,
     measures,
+    score,
     share_worse_off,
 )
+from flcore.report.options import Choices
 from flcore.report.statistics import CONFIDENCE, Estimate, difference, estimate
 
 BASELINES = ("Majority", "Local", "FedAvg", "FedAvg-FT")
 
 
-@dataclass(frozen=True)
-class Choices:
-    at: str = "final"
-    best_on_test: bool = False
-    target: float | None = None
-    baseline: str | None = None
-
-
 @dataclass(frozen=True, eq=False)
 class Row:
     line: Line
-    accuracy: Estimate | None
+    score: Estimate | None
     """At the round that the report is about."""
     values: dict[Column, Estimate]
     rank: int | None = None
@@ -46,49 +40,73 @@ class Comparison:
     columns: list[Column]
     """Those that some row has a value for."""
     notes: list[str]
-    at: str
+    choices: Choices
 
+    @property
+    def is_regression(self) -> bool:
+        return any(run.is_regression for row in self.rows for run in row.line.runs)
 
-def baseline_among(lines: Sequence[Line], asked: str | None = None) -> str | None:
-    present = {fold(line.algorithm): line.algorithm for line in lines}
-    if asked and fold(asked) not in present:
-        raise unknown_name("--baseline", asked, present.values())
-    wanted = map(fold, [asked] if asked else ["Local", "FedAvg"])
-    return next((present[name] for name in wanted if name in present), None)
+    @property
+    def measure(self) -> str:
+        """What the rows' scores are."""
+        when = "final" if self.choices.at == "final" else "validation-chosen"
+        return f"Test {'R2' if self.is_regression else 'accuracy'} at the {when} round, %"
 
 
 def compare(title: str, lines: Sequence[Line], choices: Choices) -> Comparison:
-    per_run = measures(choices.best_on_test, choices.target)
-    gain = Column("difference", f"Minus {choices.baseline}", "accuracy", is_signed=True)
+    per_run = measures(choices.best_on_test, choices.target_share())
+    baseline = _baseline_among(lines, choices.baseline)
+    gain = Column("difference", f"Minus {baseline}", "accuracy", is_signed=True)
+    rates = {line: line.settings.get("local_learning_rate") for line in lines}
     rows = []
     for line in lines:
         values = {column: estimate(map(of, line.finished.values())) for column, of in per_run.items()}
-        if choices.baseline and (baseline := line.counterpart(lines, choices.baseline)):
-            values[gain] = difference(_by_seed(line), _by_seed(baseline))
+        if baseline and (theirs := line.counterpart(lines, baseline)):
+            values[gain] = difference(_by_seed(line), _by_seed(theirs))
         if local := line.counterpart(lines, "Local"):
             values[WORSE_OFF] = estimate(
                 share_worse_off(run, local.finished.get(seed)) for seed, run in line.finished.items()
             )
+        if (rate := rates[line]) is not None and len({*rates.values()} - {None}) > 1:
+            values[RATE] = estimate([rate] * len(line.finished))
         known = {column: value for column, value in values.items() if value}
         rows.append(Row(line, estimate(_by_seed(line).values()), known))
     columns = [
         column
-        for column in sorted([*per_run, gain, WORSE_OFF], key=lambda each: list(TABLES).index(each.table))
+        for column in sorted([*per_run, gain, RATE, WORSE_OFF], key=lambda c: list(TABLES).index(c.table))
         if any(column in row.values and (row.values[column].mean or column.is_share) for row in rows)
         or (column.key == "round_to_target")
     ]
-    return Comparison(title, _ranked(rows), columns, _notes(rows, columns, choices), choices.at)
+    return Comparison(title, _ranked(rows), columns, _notes(rows, columns, choices), choices)
+
+
+def _baseline_among(lines: Sequence[Line], asked: str | None) -> str | None:
+    present = {fold(line.algorithm): line.algorithm for line in lines}
+    wanted = map(fold, [asked] if asked else ["Local", "FedAvg"])
+    return next((present[name] for name in wanted if name in present), None)
 
 
 def _by_seed(line: Line) -> dict[int, float]:
-    scores = {seed: accuracy(run) for seed, run in line.finished.items()}
-    return {seed: score for seed, score in scores.items() if not math.isnan(score)}
+    scores = {seed: score(run) for seed, run in line.finished.items()}
+    return {seed: each for seed, each in scores.items() if not math.isnan(each)}
+
+
+def side_by_side(comparisons: Sequence[Comparison]) -> dict[str, list[Row | None]]:
+    """Each label's row in each comparison: those with most scores first, the best on average on top."""
+    by_label = [{row.line.label: row for row in comparison.rows} for comparison in comparisons]
+    table = {label: [each.get(label) for each in by_label] for rows in by_label for label in rows}
+
+    def standing(label: str) -> tuple[int, float]:
+        means = [row.score.mean for row in table[label] if row and row.score and not row.line.has_failures]
+        return -len(means), -sum(means)
+
+    return {label: table[label] for label in sorted(table, key=standing)}
 
 
 def _ranked(rows: list[Row]) -> list[Row]:
     """Going down, a new rank starts at the first row that is clearly behind one of the current rank."""
     rows = sorted(rows, key=lambda row: row.line.label.casefold())
-    rows.sort(key=lambda row: (row.line.has_failures, -row.accuracy.mean if row.accuracy else math.inf))
+    rows.sort(key=lambda row: (row.line.has_failures, -row.score.mean if row.score else math.inf))
     scores = {row: _by_seed(row.line) for row in rows if not row.line.has_failures}
     tiers: list[list[Row]] = [[]]
     for row in (row for row, seeds in scores.items() if len(seeds) > 1):
@@ -104,7 +122,7 @@ def _ranked(rows: list[Row]) -> list[Row]:
 
 def _notes(rows: list[Row], columns: list[Column], choices: Choices) -> list[str]:
     when = "the final round" if choices.at == "final" else "the round chosen on validation data"
-    counts = {row.accuracy.count for row in rows if row.accuracy}
+    counts = {row.score.count for row in rows if row.score}
     notes = {
         f"Order and figures are for {when}, unless a heading says otherwise.": True,
         f"Each is a mean over seeds ± its {CONFIDENCE:.0%} interval. A difference whose interval holds "

@@ -15,15 +15,6 @@ COLOURS = (
     *("#332288", "#882255", "#999933", "#8c564b", "#117733", "#aa4499"),
 )
 """From Okabe and Ito's and Tol's palettes, which colour-blind readers can tell apart."""
-MOST_LINES = len(COLOURS)
-
-
-@dataclass(frozen=True)
-class Drawing:
-    x: Sequence[str] = ("round", "seconds", "virtual_time", "bytes")
-    y: Sequence[str] = ("accuracy",)
-    formats: Sequence[str] = ("png",)
-    lines: int = MOST_LINES
 
 
 @dataclass(frozen=True)
@@ -54,6 +45,13 @@ def bands(line: Line, most_points: int | None = None) -> dict[str, Band]:
             )
             found[name] = Band(seeds.mean(axis=0), seeds.min(axis=0), seeds.max(axis=0))
     return found
+
+
+def styles(comparisons: Sequence[Comparison], most: int) -> dict[str, int]:
+    """A number for each featured label, so that it looks the same in every figure of a report."""
+    lines = {row.line.label: row.line for each in comparisons for row in featured(each, most)}
+    labels = sorted(lines, key=lambda label: (lines[label].algorithm not in BASELINES, label.casefold()))
+    return {label: place for place, label in enumerate(labels)}
 
 
 def featured(comparison: Comparison, most: int) -> list[Row]:

@@ -1,65 +1,39 @@
-"""A comparison's figures, sized for a paper's page."""
+"""A comparison's figures."""
 
 import csv
 import math
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter, StrMethodFormatter
 
-from flcore.report.comparison import BASELINES, Comparison, Row
-from flcore.report.curves import COLOURS, Band, Drawing, bands, featured, label_of
+from flcore.report.comparison import Comparison, Row
+from flcore.report.curves import Band, bands, featured, label_of
 from flcore.report.measures import COSTS, SCORES
-from flcore.report.tables import printable
+from flcore.report.options import Drawing
+from flcore.report.paper import MARKERS, add_legend, colour, name_rows, titled_axes
+from flcore.report.ranking import ranking
 
-STYLE: dict[Any, Any] = {
-    "text.parse_math": False,
-    "text.usetex": False,
-    "font.size": 8,
-    "axes.titlesize": 9,
-    "axes.titlelocation": "left",
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.linewidth": 0.6,
-    "axes.axisbelow": True,
-    "axes.grid": True,
-    "grid.color": "#e6e6e6",
-    "grid.linewidth": 0.5,
-    "xtick.major.width": 0.6,
-    "ytick.major.width": 0.6,
-    "legend.frameon": False,
-    "legend.fontsize": 7.5,
-    "figure.dpi": 200,
-    "savefig.dpi": "figure",
-    "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
-    "svg.hashsalt": "flcore",
-}
-_SAVING: dict[str, Any] = {
-    "png": {"pil_kwargs": {"compress_level": 2}},
-    "pdf": {"metadata": {"CreationDate": None}},  # The same results then give the same file.
-    "svg": {"metadata": {"Date": None}},
-}
 _DASHES = ("-", (0, (4, 1.5)), (0, (1, 1)), (0, (5, 1.5, 1, 1.5)))
-_MARKERS = "osD^v<>PXph*"
-_WIDTH, _HEIGHT = 4.2, 2.8
-"""Of the axes, in inches; labels and legend lie round them."""
 _MOST_POINTS = 500
-_MOST_RANKED = 100
 _MOST_CLIENTS = 100
 _LOGARITHMIC_FROM = 50
 """The ratio of the dearest line's cost to the cheapest's."""
 
+Styles = Mapping[Row, int]
+"""The rows that are drawn by name, each with the number of its colour, dashes and marker."""
 
-def figures(comparison: Comparison, drawing: Drawing) -> Iterator[tuple[str, Figure]]:
+
+def figures(
+    comparison: Comparison, drawing: Drawing, looks: Mapping[str, int]
+) -> Iterator[tuple[str, Figure]]:
     """Those that the files hold the data for, by name."""
-    rows = featured(comparison, drawing.lines)
+    rows = {row: looks[row.line.label] for row in featured(comparison, drawing.lines)}
     lines = {row: bands(row.line, _MOST_POINTS) for row in rows}
     # Where nothing is simulated the clock just counts rounds, and its figure would be a copy.
     counts_rounds = "round" in drawing.x and all(
@@ -67,13 +41,12 @@ def figures(comparison: Comparison, drawing: Drawing) -> Iterator[tuple[str, Fig
         for each in lines.values()
         if "virtual_time" in each
     )
-    for y in drawing.y:
+    for y in dict.fromkeys("r2" if y == "accuracy" and comparison.is_regression else y for y in drawing.y):
         for x in (x for x in drawing.x if not (x == "virtual_time" and counts_rounds)):
             if any(x in each and y in each and each[x].mean.any() for each in lines.values()):
-                yield f"{y}-{x}", _curves(comparison, lines, x, y)
-    scored = [row for row in comparison.rows if row.accuracy]
-    if len(scored) > 1:
-        yield "ranking", _ranking(comparison, scored[:_MOST_RANKED])
+                yield f"{y}-{x}", _curves(comparison, rows, lines, x, y)
+    yield from (("ranking", figure) for figure in ranking([comparison]))
+    scored = [row for row in comparison.rows if row.score]
     if any(len(run.clients) > 1 for row in rows for run in row.line.finished.values()):
         yield "clients", _clients(comparison, rows)
     if len(scored) > 1 and any(_traffic(row) for row in scored):
@@ -82,63 +55,29 @@ def figures(comparison: Comparison, drawing: Drawing) -> Iterator[tuple[str, Fig
         yield "partition", _partition(comparison, counts)
 
 
-def draw(comparison: Comparison, drawing: Drawing, stem: Path) -> list[Path]:
-    paths = []
-    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from")
-        for name, figure in figures(comparison, drawing):
-            box = figure.get_tightbbox().padded(0.06)
-            for suffix in drawing.formats:
-                paths.append(stem.with_name(f"{stem.name}-{name}.{suffix}"))
-                figure.savefig(paths[-1], bbox_inches=box, **_SAVING[suffix])
-    return paths
-
-
-def _axes(title: str, height: float = _HEIGHT, **labels: str) -> tuple[Figure, Axes]:
-    figure = Figure(figsize=(_WIDTH, height))
-    FigureCanvasAgg(figure)
-    axes = figure.add_axes((0, 0, 1, 1))
-    axes.set_title(printable(title), y=1)
-    axes.set(**labels)
-    return figure, axes
-
-
 def _title(comparison: Comparison, shown: int) -> str:
     total = len(comparison.rows)
     return comparison.title + f" ({shown} of {total} rows)" * (shown < total)
 
 
-def _accuracy_label(comparison: Comparison) -> str:
-    return f"Test accuracy at the {'final' if comparison.at == 'final' else 'validation-chosen'} round, %"
-
-
-def _colour(place: int) -> str:
-    return COLOURS[place % len(COLOURS)]
-
-
-def _legend(axes: Axes, handles: Sequence[Any], labels: Sequence[str]) -> None:
-    legend = axes.legend(handles, ["-"] * len(labels), loc="upper left", bbox_to_anchor=(1.01, 1.02))
-    # Set afterwards, because some versions of Matplotlib drop a label that starts with an underscore.
-    for text, label in zip(legend.get_texts(), labels, strict=True):
-        text.set_text(printable(label))
-
-
-def _curves(comparison: Comparison, lines: dict[Row, dict[str, Band]], x: str, y: str) -> Figure:
-    figure, axes = _axes(_title(comparison, len(lines)), xlabel=COSTS[x].label, ylabel=SCORES[y].label)
+def _curves(
+    comparison: Comparison, styles: Styles, lines: dict[Row, dict[str, Band]], x: str, y: str
+) -> Figure:
+    figure, axes = titled_axes(_title(comparison, len(lines)), xlabel=COSTS[x].label, ylabel=SCORES[y].label)
     handles, labels, ends = [], [], []
-    for place, (row, line) in enumerate(lines.items()):
+    for row, line in lines.items():
         if x not in line or y not in line:
             continue
-        cost, score = line[x].mean, line[y]
-        style: dict[str, Any] = {"color": _colour(place), "linewidth": 1.3}
+        cost, score, place = line[x].mean, line[y], styles[row]
+        style: dict[str, Any] = {"color": colour(place), "linewidth": 1.3}
         style["linestyle"] = _DASHES[place // 6 % len(_DASHES)]
         if cost.any():
             handles += axes.plot(cost, score.mean, marker="o" if len(cost) == 1 else "", **style)
-            axes.fill_between(cost, score.low, score.high, color=_colour(place), alpha=0.15, linewidth=0)
+            axes.fill_between(cost, score.low, score.high, color=colour(place), alpha=0.15, linewidth=0)
             labels.append(label_of(row.line))
             ends.append(cost[-1])
         else:
-            handles.append(axes.axhline(score.mean[-1], color=_colour(place), linewidth=1.3, linestyle=":"))
+            handles.append(axes.axhline(score.mean[-1], color=colour(place), linewidth=1.3, linestyle=":"))
             labels.append(f"{label_of(row.line)}, final, at no cost")
     if x != "round" and max(ends) > _LOGARITHMIC_FROM * min(ends):
         _logarithmic(axes)
@@ -148,7 +87,7 @@ def _curves(comparison: Comparison, lines: dict[Row, dict[str, Band]], x: str, y
             MaxNLocator("auto", steps=[1, 2, 5, 10], integer=x in ("round", "steps"))
         )
     _fit_past_the_start(axes, [line[y] for line in lines.values() if x in line and y in line])
-    _legend(axes, handles, labels)
+    add_legend(axes, handles, labels)
     return figure
 
 
@@ -167,40 +106,15 @@ def _logarithmic(axes: Axes) -> None:
     axes.xaxis.set_minor_formatter(NullFormatter())
 
 
-def _rows_down(axes: Axes, rows: Sequence[Row]) -> None:
-    """As plain text, since ticks take several times as long to draw."""
-    axes.set(yticks=[], ylim=(len(rows) - 0.4, -0.6))
-    beside = axes.get_yaxis_transform()
-    axes.hlines(range(len(rows)), 0, 1, transform=beside, color="#eeeeee", linewidth=0.5, zorder=0)
-    for place, row in enumerate(rows):
-        weight = "bold" if row.line.algorithm in BASELINES else "normal"
-        text = printable(label_of(row.line))
-        axes.text(-0.015, place, text, transform=beside, ha="right", va="center", size=7.5, weight=weight)
-
-
-def _ranking(comparison: Comparison, rows: Sequence[Row]) -> Figure:
-    height = 0.3 + 0.145 * len(rows)
-    figure, axes = _axes(_title(comparison, len(rows)), height, xlabel=_accuracy_label(comparison))
-    means, margins = (
-        100 * np.array([(row.accuracy.mean, row.accuracy.margin) for row in rows if row.accuracy]).T
-    )
-    colours = [COLOURS[row.line.algorithm in BASELINES] for row in rows]
-    places = np.arange(len(rows))
-    axes.hlines(places, (means - margins).clip(0), (means + margins).clip(max=100), colours, linewidth=1.1)
-    axes.scatter(means, places, s=14, c=colours, zorder=3)
-    _rows_down(axes, rows)
-    return figure
-
-
-def _clients(comparison: Comparison, featured_rows: Sequence[Row]) -> Figure:
+def _clients(comparison: Comparison, styles: Styles) -> Figure:
     pooled = {
         row: 100 * np.concatenate([[], *(run.clients for run in row.line.finished.values())])
-        for row in featured_rows
+        for row in styles
     }
-    rows = [row for row in featured_rows if len(pooled[row])]
-    label = f"Each client's t{_accuracy_label(comparison)[1:]}"
-    figure, axes = _axes(_title(comparison, len(rows)), 0.3 + 0.22 * len(rows), xlabel=label)
-    places, colours = np.arange(len(rows)), [_colour(featured_rows.index(row)) for row in rows]
+    rows = [row for row in styles if len(pooled[row])]
+    label = f"Each client's t{comparison.measure[1:]}"
+    figure, axes = titled_axes(_title(comparison, len(rows)), 0.3 + 0.22 * len(rows), xlabel=label)
+    places, colours = np.arange(len(rows)), [colour(styles[row]) for row in rows]
     low, median, high = np.array([np.percentile(pooled[row], (25, 50, 75)) for row in rows]).T
     axes.hlines(places, low, high, colours, linewidth=10, alpha=0.25)
     axes.vlines(median, places - 0.33, places + 0.33, "black", linewidth=1.2, zorder=3)
@@ -209,7 +123,7 @@ def _clients(comparison: Comparison, featured_rows: Sequence[Row]) -> Figure:
         dots = dots[np.linspace(0, len(dots) - 1, min(len(dots), _MOST_POINTS)).round().astype(int)]
         heights = place + np.random.default_rng(0).uniform(-0.25, 0.25, len(dots))
         axes.plot(dots, heights, ".", color=colours[place], markersize=3.5, markeredgewidth=0, alpha=0.7)
-    _rows_down(axes, rows)
+    name_rows(axes, [(label_of(row.line), row.line) for row in rows], len(rows))
     return figure
 
 
@@ -217,24 +131,20 @@ def _traffic(row: Row) -> float | None:
     return next((value.mean for column, value in row.values.items() if column.key == "bytes"), None)
 
 
-def _cost(comparison: Comparison, rows: Sequence[Row]) -> Figure:
-    figure, axes = _axes(comparison.title, xlabel=COSTS["bytes"].label, ylabel=_accuracy_label(comparison))
+def _cost(comparison: Comparison, rows: Styles) -> Figure:
+    figure, axes = titled_axes(comparison.title, xlabel=COSTS["bytes"].label, ylabel=comparison.measure)
     points = {
-        row: (traffic, 100 * row.accuracy.mean, 100 * row.accuracy.margin)
+        row: (traffic, 100 * row.score.mean, 100 * row.score.margin)
         for row in comparison.rows
-        if row.accuracy and (traffic := _traffic(row)) is not None
+        if row.score and (traffic := _traffic(row)) is not None
     }
     handles, labels = [], []
-    for place, row in enumerate(rows):
+    for place, (row, style) in enumerate(rows.items()):
         if row in points:
             traffic, mean, margin = points[row]
-            marker = _MARKERS[place % len(_MARKERS)]
-            handles += axes.plot(
-                traffic, mean, marker, color=_colour(place), markersize=4.5, zorder=3 - place / 1e4
-            )
-            axes.plot(
-                [traffic] * 2, np.clip([mean - margin, mean + margin], 0, 100), c=_colour(place), lw=0.8
-            )
+            marker, ink = MARKERS[style % len(MARKERS)], colour(style)
+            handles += axes.plot(traffic, mean, marker, color=ink, markersize=4.5, zorder=3 - place / 1e4)
+            axes.plot([traffic] * 2, [mean - margin, min(mean + margin, 100)], color=ink, linewidth=0.8)
             labels.append(label_of(row.line))
     if others := [point[:2] for row, point in points.items() if row not in rows]:
         handles += axes.plot(*zip(*others, strict=True), ".", color="#aaaaaa", markersize=4, zorder=2)
@@ -246,7 +156,7 @@ def _cost(comparison: Comparison, rows: Sequence[Row]) -> Figure:
         axes.set_xscale("symlog", linthresh=linear_up_to, linscale=0.6)
         axes.set_xlim(-0.3 * linear_up_to, 1.6 * max(costs))
         axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
-    _legend(axes, handles, labels)
+    add_legend(axes, handles, labels)
     return figure
 
 
@@ -277,7 +187,7 @@ def _label_counts(comparison: Comparison) -> np.ndarray | None:
 
 def _partition(comparison: Comparison, counts: np.ndarray) -> Figure:
     clients = "Client" + f" (the first {_MOST_CLIENTS})" * (counts.shape[1] == _MOST_CLIENTS)
-    figure, axes = _axes(
+    figure, axes = titled_axes(
         str(comparison.rows[0].line.settings["dataset"]), 2.2, xlabel=clients, ylabel="Class"
     )
     shades = matplotlib.colormaps["Blues"](np.linspace(0.12, 1, 256))

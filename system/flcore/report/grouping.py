@@ -13,8 +13,10 @@ from flcore.report.runs import Run
 Settings = Mapping[str, Any]
 
 _SHORT = {"local_learning_rate": "lr", "global_rounds": "rounds", "batch_size": "batch"}
-_LAST_RESORT = ("partition", "method_code", "model_code", "profiles_hash", "folder")
+_LAST_RESORT = ("partition", "model_code", "profiles_hash", "folder")
 """Named only where nothing more readable tells two groups apart."""
+_EACH_METHODS_OWN = {"local_learning_rate", "eval_gap"}
+"""Named, like a method's own flags, only where they tell rows of one method apart."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +32,7 @@ class Line:
 
     @property
     def algorithm(self) -> str:
-        return str(self.settings["algorithm"])
+        return self.runs[0].algorithm
 
     @cached_property
     def finished(self) -> dict[int, Run]:
@@ -104,20 +106,21 @@ def _lines(experiments: list[list[Run]]) -> list[Line]:
     everyone = [runs[0].settings for runs in experiments]
     # PFLlib's files say nothing of their settings, which is not to say that they differ.
     ours = [runs[0].settings for runs in experiments if not runs[0].is_pfllibs]
-    general = (_varying(ours) & Config.fields().keys()) | (_varying(everyone) & {"dataset"})
+    general = (_varying(ours) & Config.fields().keys()) - _EACH_METHODS_OWN
+    general |= _varying(everyone) & {"dataset"}
     of_method = defaultdict(list)
     for runs in experiments:
-        of_method[runs[0].settings["algorithm"], runs[0].is_pfllibs].append(runs[0].settings)
+        of_method[runs[0].algorithm, runs[0].is_pfllibs].append(runs[0].settings)
     shown = {
         method: (general | _varying(peers)) - {"algorithm", *_LAST_RESORT}
         for method, peers in of_method.items()
     }
     labels = []
     for run, *_ in experiments:
-        names = shown[run.settings["algorithm"], run.is_pfllibs]
+        names = shown[run.algorithm, run.is_pfllibs]
         details = [spelled({name: value}) for name, value in _worth_naming(run.settings) if name in names]
         details += ["PFLlib"] * (run.is_pfllibs and bool(ours))
-        labels.append(f"{run.settings['algorithm']}" + f" ({', '.join(details)})" * bool(details))
+        labels.append(run.algorithm + f" ({', '.join(details)})" * bool(details))
     return [Line(label, runs) for label, runs in zip(_distinct(labels, everyone), experiments, strict=True)]
 
 

@@ -64,6 +64,10 @@ def _across_clients(statistic: Callable[[np.ndarray], float]) -> Measure:
     return lambda run: float(statistic(run.clients)) if len(run.clients) else math.nan
 
 
+def _worst_on_validation(run: Run) -> float:
+    return float(min(run.clients_on_validation, default=math.nan))
+
+
 def _worst_decile(accuracies: np.ndarray) -> float:
     return float(np.sort(accuracies)[: math.ceil(len(accuracies) / 10)].mean())
 
@@ -72,13 +76,13 @@ def _held_out(when: str) -> Measure:
     return lambda run: run.held_out.get(when, math.nan)
 
 
-def first_to_reach(run: Run, target: float) -> int | None:
+def _first_to_reach(run: Run, target: float) -> int | None:
     reached = np.flatnonzero(run.series.get("rs_test_acc", np.empty(0)) >= target - 1e-12)
     return int(reached[0]) if len(reached) else None
 
 
 def _to_target(cost: Quantity, target: float) -> Measure:
-    return lambda run: cost.scale * _entry(run, cost.key, first_to_reach(run, target))
+    return lambda run: cost.scale * _entry(run, cost.key, _first_to_reach(run, target))
 
 
 def share_worse_off(run: Run, alone: Run | None) -> float:
@@ -87,18 +91,20 @@ def share_worse_off(run: Run, alone: Run | None) -> float:
     return float(np.mean(run.clients < alone.clients - 1e-12))
 
 
-accuracy = _reported("rs_test_acc")
+def score(run: Run) -> float:
+    """What rows are ranked by."""
+    return _entry(run, "rs_test_r2" if run.is_regression else "rs_test_acc", run.at)
 
-FINAL = Column("final", "Final round", "accuracy")
-ON_VALIDATION = Column("on_validation", "Chosen on validation", "accuracy")
+
 BEST_ON_TEST = Column("best_on_test", "Best, picked on test data (± std)", "accuracy")
 WORSE_OFF = Column("worse_than_local", "Worse off than Local", "clients")
+RATE = Column("step_size", "Step size", "accuracy", is_share=False)
 
 
 def measures(best_on_test: bool, target: float | None) -> dict[Column, Measure]:
     chosen: dict[Column, Measure] = {
-        FINAL: lambda run: _entry(run, "rs_test_acc", -1),
-        ON_VALIDATION: _on_validation("rs_test_acc"),
+        Column("final", "Final round", "accuracy"): lambda run: _entry(run, "rs_test_acc", -1),
+        Column("on_validation", "Chosen on validation", "accuracy"): _on_validation("rs_test_acc"),
         Column("chosen_round", "Its round", "accuracy", is_share=False): _on_validation("round"),
         **({BEST_ON_TEST: lambda run: run.best_on_test} if best_on_test else {}),
         Column("balanced", "Balanced", "accuracy"): _reported("rs_test_balanced_acc"),
@@ -108,6 +114,8 @@ def measures(best_on_test: bool, target: float | None) -> dict[Column, Measure]:
         Column("client_mean", "Client mean", "clients"): _across_clients(np.mean),
         Column("client_std", "Spread (std)", "clients"): _across_clients(np.std),
         Column("worst_decile", "Worst decile", "clients"): _across_clients(_worst_decile),
+        Column("worst_client", "Worst client", "clients"): _across_clients(np.min),
+        Column("worst_client_validation", "Worst client, validation", "clients"): _worst_on_validation,
         Column("global_model", "Global model", "clients"): _reported("global/rs_test_acc"),
         Column("held_out_before", "Held out, on arrival", "clients"): _held_out("before"),
         Column("held_out_after", "Held out, adapted", "clients"): _held_out("after"),

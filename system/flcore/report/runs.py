@@ -43,10 +43,19 @@ class Run:
     """The evaluation that the report is about, if the run has it."""
     clients: np.ndarray
     """Each scored client's test accuracy at that evaluation."""
+    clients_on_validation: np.ndarray
     population: bytes
     """Equal for runs of one partition that scored the same clients."""
     held_out: dict[str, float]
     data_dir: str | None
+
+    @property
+    def algorithm(self) -> str:
+        return str(self.settings["algorithm"])
+
+    @property
+    def is_regression(self) -> bool:
+        return "rs_test_r2" in self.series
 
     @property
     def is_pfllibs(self) -> bool:
@@ -121,8 +130,6 @@ def _run(path: Path, file: h5py.File, at: str) -> Run:
 
     last = len(series["round"]) - 1 if len(accuracy) else None
     row = chosen_on_validation(series) if at == "validation" else last
-    table = file.get("clients/test_acc")
-    clients = np.empty(0) if table is None or row is None else np.asarray(table[row], float).ravel()
     who = (_numbers(file, name) for name in ("clients/test_samples", "clients/ids"))
     held_out = {when: _numbers(file, f"new_clients/{when}/rs_test_acc") for when in ("before", "after")}
     return Run(
@@ -133,11 +140,18 @@ def _run(path: Path, file: h5py.File, at: str) -> Run:
         series=series,
         best_on_test=float(np.fmax.reduce(accuracy, initial=np.nan)),
         at=row,
-        clients=clients[~np.isnan(clients)],
+        clients=_of_clients(file, "clients/test_acc", row),
+        clients_on_validation=_of_clients(file, "clients/val_acc", row),
         population=b"".join(each.tobytes() for each in who if each is not None),
         held_out={when: value.item() for when, value in held_out.items() if value is not None},
         data_dir=config.get("data_dir"),
     )
+
+
+def _of_clients(file: h5py.File, name: str, row: int | None) -> np.ndarray:
+    table = file.get(name)
+    scores = np.empty(0) if table is None or row is None else np.asarray(table[row], float).ravel()
+    return scores[~np.isnan(scores)]
 
 
 def _numbers(file: h5py.File, name: str) -> np.ndarray | None:

@@ -4,17 +4,20 @@ import csv
 import io
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from flcore.names import for_spreadsheet
-from flcore.report.comparison import Choices, Comparison, Row
+from flcore.report.comparison import Comparison, Row, side_by_side
 from flcore.report.measures import BEST_ON_TEST, TABLES, Column, measures
+from flcore.report.statistics import CONFIDENCE, Estimate
 
 Grid = list[list[str]]
 """The headings, then the rows."""
 
-_NAME = 1  # The column of the labels, which alone is aligned left.
+_NAME = "Method"  # The heading of the labels, which alone are aligned left.
+_LATEX_NEEDS = r"% Needs \usepackage{booktabs,adjustbox}."
+_LATEX_BOLD = r"\textbf{%s}"
 _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -40,12 +43,14 @@ def cell(row: Row, column: Column) -> str:
     if not column.is_share:
         text = f"{value.mean:,.0f}" if value.mean >= 100 else f"{value.mean:.3g}"
     else:
-        margin = value.std if column == BEST_ON_TEST else value.margin
-        text = f"{100 * value.mean:{'+z' if column.is_signed else ''}.2f}"
-        text += "" if value.count < 2 else f" ± {100 * margin:.2f}"
+        text = _percent(value, value.std if column == BEST_ON_TEST else value.margin, column.is_signed)
     if column.is_signed:
         return f"tie ({text})" if value.could_be_zero else text
     return text if value.count == runs else f"{text} ({value.count} of {runs})"
+
+
+def _percent(value: Estimate, margin: float, is_signed: bool = False) -> str:
+    return f"{100 * value.mean:{'+' * is_signed}z.2f}" + f" ± {100 * margin:.2f}" * (value.count > 1)
 
 
 def rank(row: Row) -> str:
@@ -55,21 +60,47 @@ def rank(row: Row) -> str:
 def _grids(comparison: Comparison, tables: Iterable[str]) -> Iterator[tuple[str, Grid]]:
     for table in tables:
         if columns := [column for column in comparison.columns if column.table == table]:
-            grid = [["Rank", "Method", "Runs", *(column.heading for column in columns)]]
+            grid = [["Rank", _NAME, "Runs", *(column.heading for column in columns)]]
             for row in comparison.rows:
                 grid.append([rank(row), row.line.label, row.line.tally, *(cell(row, c) for c in columns)])
-            is_regression = any(column.key == "rmse" for column in columns)
-            title = "Test R2, %, and RMSE" if is_regression else TABLES[table]
+            is_r2 = comparison.is_regression and table == "accuracy"
+            title = "Test R2, %, and RMSE" if is_r2 else TABLES[table]
             yield title, [[printable(text) for text in cells] for cells in grid]
     if not comparison.columns:  # No run has finished.
         rows = [["", printable(row.line.label), printable(row.line.tally)] for row in comparison.rows]
-        yield "Runs", [["Rank", "Method", "Runs"], *rows]
+        yield "Runs", [["Rank", _NAME, "Runs"], *rows]
+
+
+def _overview(
+    comparisons: Sequence[Comparison], escaped: Callable[[str], str], bold: str
+) -> tuple[str, Grid]:
+    """A row a method and a column a comparison, under its caption."""
+
+    def entry(row: Row | None) -> str:
+        if row is None:
+            return ""
+        text = _percent(row.score, row.score.margin) if row.score else ""
+        if len(row.line.finished) < len(row.line.runs):
+            text = ", ".join(filter(None, [text, printable(row.line.tally)]))
+        return (bold if row.rank == 1 else "%s") % escaped(text)
+
+    grid = [[_NAME, *(escaped(printable(each.title)) for each in comparisons)]]
+    for label, rows in side_by_side(comparisons).items():
+        grid.append([escaped(printable(label)), *map(entry, rows)])
+    counts = sorted({row.score.count for each in comparisons for row in each.rows if row.score})
+    caption = " or ".join(dict.fromkeys(each.measure for each in comparisons))
+    if max(counts, default=0) > 1:
+        caption += (
+            f": the mean over {' or '.join(map(str, counts))} seeds ± its {CONFIDENCE:.0%} interval. "
+            "Bold marks the first rank, whose rows are all tied"
+        )
+    return escaped(f"{caption}."), grid
 
 
 def _aligned(grid: Grid) -> Grid:
-    widths = [max(3, *map(len, column)) for column in zip(*grid, strict=True)]
+    widths, left = [max(3, *map(len, column)) for column in zip(*grid, strict=True)], grid[0].index(_NAME)
     return [
-        [text.ljust(widths[at]) if at == _NAME else text.rjust(widths[at]) for at, text in enumerate(cells)]
+        [text.ljust(widths[at]) if at == left else text.rjust(widths[at]) for at, text in enumerate(cells)]
         for cells in grid
     ]
 
@@ -87,37 +118,57 @@ def _markdown(text: str) -> str:
     return re.sub(r"[\\`*_\[\]<>|&$~#!]|:(?=//)", r"\\\g<0>", text)
 
 
+def _markdown_table(grid: Grid) -> list[str]:
+    (top, *rows), left = _aligned(grid), grid[0].index(_NAME)
+    rule = ["-" * (len(text) - 1) + ("-" if at == left else ":") for at, text in enumerate(top)]
+    return [*(f"| {' | '.join(cells)} |" for cells in (top, rule, *rows)), ""]
+
+
 def as_markdown(comparisons: Sequence[Comparison]) -> str:
     lines = []
     for comparison in comparisons:
         lines += [f"## {_markdown(printable(comparison.title))}", ""]
         for heading, grid in _grids(comparison, TABLES):
-            top, *rows = _aligned([[_markdown(text) for text in cells] for cells in grid])
-            rule = ["-" * (len(text) - 1) + ("-" if at == _NAME else ":") for at, text in enumerate(top)]
-            lines += [f"### {heading}", "", *(f"| {' | '.join(cells)} |" for cells in (top, rule, *rows)), ""]
+            lines += [f"### {heading}", "", *_markdown_table([[*map(_markdown, cells)] for cells in grid])]
         lines += [*comparison.notes, ""]
     return "\n".join(lines)
 
 
+def overview_markdown(comparisons: Sequence[Comparison]) -> str:
+    caption, grid = _overview(comparisons, _markdown, "**%s**")
+    return "\n".join([caption, "", *_markdown_table(grid)])
+
+
 def _latex(text: str) -> str:
-    return text.translate(str.maketrans(_LATEX))
+    return re.sub(r"(?:^|(?<=[(=]))-(?=\d)", "$-$", text.translate(str.maketrans(_LATEX)))
+
+
+def _latex_table(caption: str, grid: Grid) -> list[str]:
+    top, *rows = (" & ".join(cells) + r" \\" for cells in _aligned(grid))
+    sides = "".join("l" if at == grid[0].index(_NAME) else "r" for at in range(len(grid[0])))
+    return [
+        *("", r"\begin{table}", r"\centering", caption),
+        r"\begin{adjustbox}{max width=\linewidth, max totalheight=0.85\textheight}",
+        *(rf"\begin{{tabular}}{{{sides}}}", r"\toprule", top, r"\midrule", *rows, r"\bottomrule"),
+        *(r"\end{tabular}", r"\end{adjustbox}", r"\end{table}"),
+    ]
 
 
 def as_latex(comparisons: Sequence[Comparison]) -> str:
-    lines = [r"% Needs \usepackage{booktabs,adjustbox}."]
+    lines = [_LATEX_NEEDS]
     for comparison in comparisons:
         for heading, grid in _grids(comparison, TABLES):
-            escaped = [[_latex(text) for text in cells] for cells in grid]
-            for cells in escaped[1:]:
-                cells[_NAME] = rf"\textbf{{{cells[_NAME]}}}" if cells[0] in ("1", "1=") else cells[_NAME]
-                cells[3:] = [re.sub(r"(?<!e)-(?=\d)", "$-$", text) for text in cells[3:]]
-            top, *rows = (" & ".join(cells) + r" \\" for cells in _aligned(escaped))
+            escaped = [[*map(_latex, cells)] for cells in grid]
+            for cells in (cells for cells in escaped if cells[0] in ("1", "1=")):
+                cells[1] = _LATEX_BOLD % cells[1]
             caption = _latex(" ".join([f"{printable(comparison.title)}. {heading}.", *comparison.notes]))
-            lines += ["", r"\begin{table}", r"\centering", rf"\caption{{{caption}}}"]
-            lines += [r"\begin{adjustbox}{max width=\linewidth, max totalheight=0.85\textheight}"]
-            lines += [rf"\begin{{tabular}}{{rl{'r' * (len(grid[0]) - 2)}}}", r"\toprule", top, r"\midrule"]
-            lines += [*rows, r"\bottomrule", r"\end{tabular}", r"\end{adjustbox}", r"\end{table}"]
-    return "\n".join(lines) + "\n"
+            lines += _latex_table(rf"\caption{{{caption}}}", escaped)
+    return "\n".join([*lines, ""])
+
+
+def overview_latex(comparisons: Sequence[Comparison]) -> str:
+    caption, grid = _overview(comparisons, _latex, _LATEX_BOLD)
+    return "\n".join([_LATEX_NEEDS, *_latex_table(rf"\caption{{{caption}}}\label{{tab:overview}}", grid), ""])
 
 
 def _field(value: Any) -> Any:
@@ -135,7 +186,7 @@ def as_csv(records: Sequence[dict[str, Any]]) -> str:
     return text.getvalue()
 
 
-def summary_csv(comparisons: Sequence[Comparison]) -> str:
+def summary_records(comparisons: Sequence[Comparison]) -> list[dict[str, Any]]:
     """One record a row of the tables, unrounded, with shares as fractions."""
     records = []
     for comparison in comparisons:
@@ -153,20 +204,20 @@ def summary_csv(comparisons: Sequence[Comparison]) -> str:
                 ):
                     record[column.key + suffix] = getattr(row.values.get(column), part, None)
             records.append(record)
-    return as_csv(records)
+    return records
 
 
-def runs_csv(comparisons: Sequence[Comparison], choices: Choices) -> str:
+def run_records(comparisons: Sequence[Comparison]) -> list[dict[str, Any]]:
     """One record a file, with all its settings."""
-    per_run = measures(choices.best_on_test, choices.target)
-    return as_csv(
-        [
+    records = []
+    for comparison in comparisons:
+        per_run = measures(comparison.choices.best_on_test, comparison.choices.target_share())
+        records += [
             {"comparison": comparison.title, "method": row.line.label, "file": str(run.path)}
             | {"seed": run.seed, "status": run.status}
             | {column.key: of(run) if run.status == "finished" else None for column, of in per_run.items()}
             | {f"setting.{name}": value for name, value in run.settings.items()}
-            for comparison in comparisons
             for row in comparison.rows
             for run in row.line.runs
         ]
-    )
+    return records

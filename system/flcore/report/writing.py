@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from joblib import Parallel, cpu_count, delayed
@@ -10,28 +10,22 @@ from joblib import Parallel, cpu_count, delayed
 from flcore.errors import UsageError
 from flcore.files import replacing
 from flcore.report import tables
-from flcore.report.comparison import Choices, Comparison
-from flcore.report.curves import Drawing
+from flcore.report.comparison import Comparison
+from flcore.report.curves import styles
+from flcore.report.options import Drawing, ReportOptions
 from flcore.report.page import page
 
-PARTS = ("tables", "figures", "page")
 PAGE = "report.html"
-FORMATS = ("png", "pdf", "svg")
+_OVERVIEW = "overview"
 
 
-def write_report(
-    comparisons: Sequence[Comparison],
-    choices: Choices,
-    drawing: Drawing,
-    out: Path,
-    parts: Collection[str] = PARTS,
-) -> list[Path]:
+def write_report(comparisons: Sequence[Comparison], options: ReportOptions, out: Path) -> list[Path]:
     """Returns what was written."""
     try:
         out.mkdir(parents=True, exist_ok=True)
         # Begun first, so that other processes draw while this one writes the rest.
-        drawn = _drawing(comparisons, drawing, out) if "figures" in parts else []
-        texts = _texts(comparisons, choices, drawing, parts)
+        drawn = _drawing(comparisons, options, out) if "figures" in options.only else []
+        texts = _texts(comparisons, options)
         for name, text in texts.items():
             with replacing(out / name) as draft:
                 draft.write_text(text, encoding="utf-8")
@@ -42,34 +36,41 @@ def write_report(
         ) from None
 
 
-def _texts(
-    comparisons: Sequence[Comparison], choices: Choices, drawing: Drawing, parts: Collection[str]
-) -> dict[str, str]:
+def _texts(comparisons: Sequence[Comparison], options: ReportOptions) -> dict[str, str]:
     texts = {}
-    if "tables" in parts:
+    if "tables" in options.only:
+        texts[f"{_OVERVIEW}.md"] = tables.overview_markdown(comparisons)
+        texts[f"{_OVERVIEW}.tex"] = tables.overview_latex(comparisons)
         texts["tables.md"] = tables.as_markdown(comparisons)
         texts["tables.tex"] = tables.as_latex(comparisons)
-        texts["summary.csv"] = tables.summary_csv(comparisons)
-        texts["runs.csv"] = tables.runs_csv(comparisons, choices)
-    if "page" in parts:
-        texts[PAGE] = page(comparisons, drawing.lines)
+        texts["summary.csv"] = tables.as_csv(tables.summary_records(comparisons))
+        texts["runs.csv"] = tables.as_csv(tables.run_records(comparisons))
+    if "page" in options.only:
+        texts[PAGE] = page(comparisons, options.lines)
     return texts
 
 
 def _drawing(comparisons: Sequence[Comparison], drawing: Drawing, out: Path) -> Iterable[list[Path]]:
-    stems: dict[str, Path] = {}
+    looks, taken, tasks = styles(comparisons, drawing.lines), set[str](), []
     for comparison in comparisons:
         stem = re.sub(r"[^\w.+]+", "-", comparison.title, flags=re.ASCII).strip("-.")[:100] or "runs"
-        while stem.casefold() in stems:
-            stem += f"-{len(stems) + 1}"
-        stems[stem.casefold()] = out / stem
+        while stem.casefold() in taken:
+            stem += f"-{len(taken) + 1}"
+        taken.add(stem.casefold())
+        tasks.append(delayed(_draw)(comparison, drawing, looks, out / stem))
+    tasks.append(delayed(_draw_overview)(comparisons, drawing, out / _OVERVIEW))
     # Starting a process takes about as long as drawing one comparison.
-    in_parallel = Parallel(max(1, min(cpu_count(), len(comparisons) // 2)), return_as="generator")
-    tasks = zip(comparisons, stems.values(), strict=True)
-    return in_parallel(delayed(_draw)(comparison, drawing, stem) for comparison, stem in tasks)
+    return Parallel(max(1, min(cpu_count(), len(comparisons) // 2)), return_as="generator")(tasks)
 
 
-def _draw(comparison: Comparison, drawing: Drawing, stem: Path) -> list[Path]:
-    from flcore.report.figures import draw  # Only a process that draws waits for Matplotlib.
+def _draw(comparison: Comparison, drawing: Drawing, looks: dict[str, int], stem: Path) -> list[Path]:
+    from flcore.report import figures, paper  # Only a process that draws waits for Matplotlib.
 
-    return draw(comparison, drawing, stem)
+    named = figures.figures(comparison, drawing, looks)
+    return paper.saved(((f"{stem}-{name}", figure) for name, figure in named), drawing.format)
+
+
+def _draw_overview(comparisons: Sequence[Comparison], drawing: Drawing, stem: Path) -> list[Path]:
+    from flcore.report import paper, ranking
+
+    return paper.saved(((str(stem), figure) for figure in ranking.overview(comparisons)), drawing.format)

@@ -11,11 +11,16 @@ from pathlib import Path
 from typing import Any
 
 import h5py
+import numpy as np
 
 import flcore
+from flcore.algorithms import METHODS
+from flcore.api import Method
 from flcore.errors import DivergedError, RunError, UsageError
 from flcore.files import replacing
+from flcore.models import MODELS, Architecture
 from flcore.report.runs import TRIAL_GOAL, read_run
+from flcore.results.files import RunFiles
 from flcore.results.history import History
 
 
@@ -24,6 +29,10 @@ class Cell:
     label: str
     settings: dict[str, Any]
     """For `flcore.run`."""
+    method: Method
+    architecture: Architecture | None
+    """These two travel with the cell, since a worker would not know those of a script or a notebook."""
+    objective: str = "accuracy"
 
     @property
     def rounds(self) -> int:
@@ -48,11 +57,15 @@ class Outcome:
     status: str
     """finished, diverged or failed."""
     validation: tuple[float, float] | None = None
-    """The final accuracy and the negated loss, which breaks ties: larger is better."""
+    """The objective at the end and the negated loss, which breaks ties: larger is better."""
     message: str = ""
     seconds: float = 0.0
-    was_done: bool = False
+    has_written: bool = True
     was_out_of_date: bool = False
+
+    @property
+    def was_done(self) -> bool:
+        return self.status == "finished" and not self.has_written
 
 
 def fingerprint(*values: Any) -> str:
@@ -65,9 +78,11 @@ def run_cell(cell: Cell) -> Outcome:
     try:
         if not Path(cell.settings["data_dir"]).is_dir():
             raise UsageError(f"This machine has no {cell.settings['data_dir']}. All nodes must share it.")
+        METHODS.add(cell.method.name, cell.method)
+        if cell.architecture:
+            MODELS.add(cell.architecture.name, cell.architecture)
         last = (_earlier_rung(cell) or flcore.run(quiet=True, **cell.settings).stored).rows[-1]
-        scores = (float(last["rs_val_acc"]), -float(last["rs_val_loss"])) if "rs_val_acc" in last else None
-        outcome = Outcome("finished", scores)
+        outcome = Outcome("finished", _validation(last, cell.objective) if "rs_val_acc" in last else None)
     except DivergedError as error:
         outcome = Outcome("diverged", message=str(error))
     except (UsageError, RunError) as error:
@@ -77,9 +92,14 @@ def run_cell(cell: Cell) -> Outcome:
     return replace(
         outcome,
         seconds=time.perf_counter() - started,
-        was_done=outcome.status == "finished" and before == _written_at(cell.path),
+        has_written=before != _written_at(cell.path),
         was_out_of_date=identity not in (None, _identity(cell.path)),
     )
+
+
+def _validation(row: dict[str, Any], objective: str) -> tuple[float, float]:
+    accuracy = row["rs_val_acc"] if objective == "accuracy" else np.nanmin(row["clients/val_acc"])
+    return float(accuracy), -float(row["rs_val_loss"])
 
 
 def _identity(path: Path) -> tuple[Any, ...] | None:
@@ -107,11 +127,23 @@ def _earlier_rung(cell: Cell) -> History | None:
     return History.read(shelved) if shelved.exists() else None
 
 
+def keep_scores_only(trial: Cell) -> None:
+    """Of a finished trial. The emptied folder of weights stays: a run without one counts as cut short."""
+    files = RunFiles(trial.path)
+    shutil.rmtree(files.checkpoints, ignore_errors=True)
+    for weights in files.folder.rglob("*.pt"):
+        weights.unlink(missing_ok=True)
+
+
 def crashed(cell: Cell, cause: str) -> Outcome:
     """Its process could not say in the file that it failed, so that is done here, for reports to count."""
-    with contextlib.suppress(OSError, KeyError), replacing(cell.path) as draft:
-        shutil.copy(cell.path, draft)
-        with h5py.File(draft, "r+", locking=False) as file:
-            if file.attrs["status"] == "running":
+    was_running = False
+    with contextlib.suppress(UsageError, OSError):
+        if was_running := read_run(cell.path).status == "running":
+            with (
+                replacing(cell.path) as draft,
+                h5py.File(shutil.copy(cell.path, draft), "r+", locking=False) as file,
+            ):
                 file.attrs["status"] = "failed"
-    return Outcome("failed", message=f"Its process died ({cause}). If memory ran out, lower --workers.")
+    message = f"Its process died ({cause}). If memory ran out, lower --workers."
+    return Outcome("failed", message=message, has_written=was_running)

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Generator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from flcore.config import Config
+from flcore.models import MODELS
 from flcore.report.grouping import spelled
 from flcore.report.runs import TRIAL_GOAL
 from flcore.sweep import search
-from flcore.sweep.cells import Cell, Outcome, fingerprint
+from flcore.sweep.cells import Cell, Outcome, fingerprint, keep_scores_only
 from flcore.sweep.search import Point, Search, Trial
 from flcore.sweep.spec import Experiment, Sweep
 
@@ -29,6 +30,8 @@ class Course:
     """In the partition itself."""
     trials: list[Trial] = field(default_factory=list)
     finals: list[Cell] = field(default_factory=list)
+    files: list[Path] = field(default_factory=list)
+    """Of the final runs, less any that an earlier version left in the place of one that failed to start."""
 
     @property
     def label(self) -> str:
@@ -59,8 +62,12 @@ class Course:
         if self.trial_count:
             self.trials = yield from self._tuned()
             chosen = search.best_of(self.trials).point
+            for trial in (each for each in self.trials if each.outcome.status == "finished"):
+                keep_scores_only(self.trial(trial.point, trial.rounds))
         self.finals = [self.final(chosen, seed) for seed in self.sweep.seeds]
-        yield self.finals
+        outcomes = yield self.finals
+        ended = zip(self.finals, outcomes, strict=True)
+        self.files = [cell.path for cell, outcome in ended if outcome.was_done or outcome.has_written]
 
     def _search(self) -> Search:
         tuning, space = self.sweep.tuning, self.experiment.space
@@ -87,7 +94,8 @@ class Course:
             settings["validation_share"] = _VALIDATION_SHARE
         name = {"goal": TRIAL_GOAL + self._fingerprint(settings), "global_rounds": rounds}
         name["results_dir"] = str(Path(self.places["results_dir"], "tuning"))
-        return Cell(f"{self.label}, trial {spelled(point)} to round {rounds}", settings | self.places | name)
+        cell = self._cell(f"{self.label}, trial {spelled(point)} to round {rounds}", settings, name)
+        return replace(cell, objective=self.sweep.tuning.objective)
 
     def final(self, point: Point, seed: int) -> Cell:
         settings = self.experiment.settings | point
@@ -97,7 +105,13 @@ class Course:
             "global_rounds": self.rounds,
         }
         label = ", ".join(filter(None, (self.label, spelled(point), f"seed {seed}")))
-        return Cell(label, settings | self.places | name)
+        return self._cell(label, settings, name)
+
+    def _cell(self, label: str, settings: dict[str, Any], name: dict[str, Any]) -> Cell:
+        architecture = next(
+            (each for each in MODELS if each.name == settings.get("model", Config.model)), None
+        )
+        return Cell(label, settings | self.places | name, self.experiment.method, architecture)
 
     def _fingerprint(self, settings: dict[str, Any]) -> str:
         """Without the rounds, so that more of them extend a run; unless the grid compares run lengths."""

@@ -1,19 +1,17 @@
 """Where a sweep's runs are made. Each gives the same bits."""
 
-import _thread
-import contextlib
-import multiprocessing
-import multiprocessing.connection
-import signal
-import threading
+import pickle
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from multiprocessing.process import BaseProcess
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from functools import partial
 from typing import Any, Protocol
 
 from flcore.config import Config
+from flcore.executors import wire
 from flcore.executors.devices import client_devices, resolve_device
 from flcore.executors.host import workers_that_fit
+from flcore.executors.processes import Connection, start_interpreter
+from flcore.executors.worker import Pulse
 from flcore.sweep.cells import Cell, Outcome, crashed, run_cell
 
 _TYPICAL_MODEL_BYTES = 50 * 2**20
@@ -68,85 +66,69 @@ class InProcess:
         pass
 
 
-@dataclass
-class _Worker:
-    process: BaseProcess
-    pipe: Any
-
-
 class Processes:
     """Long-lived, one a seat. One that dies takes only its own run with it, and is replaced."""
 
     def __init__(self, seats: Sequence[Seat]) -> None:
         self.size, self.description = len(seats), f"{len(seats)} at a time on {seats[0]['device']}"
-        self._seats = seats
-        self._workers: dict[int, _Worker] = {}
-        self._busy: dict[int, Cell] = {}
+        self._seats, self._free = seats, list(range(len(seats)))
+        self._workers: dict[int, Connection] = {}
+        self._busy: dict[Future[Outcome], tuple[int, Cell]] = {}
+        self._listeners = ThreadPoolExecutor(len(seats))
 
     def start(self, cell: Cell) -> None:
-        seat = next(seat for seat in range(self.size) if seat not in self._busy)
-        if seat not in self._workers or not self._workers[seat].process.is_alive():
-            self._workers[seat] = _spawned()
-        self._busy[seat] = cell
-        self._workers[seat].pipe.send(cell.under(**self._seats[seat]))
+        seat = self._free.pop(0)
+        work = wire.pickled(partial(_run_and_tell, cell.under(**self._seats[seat])))
+        if seat not in self._workers or self._workers[seat].origin.poll() is not None:
+            self._workers[seat] = start_interpreter({})
+        self._busy[self._listeners.submit(_outcome, self._workers[seat], work)] = seat, cell
 
     def wait(self) -> tuple[Cell, Outcome]:
-        seats = {self._workers[seat].pipe: seat for seat in self._busy}
-        seat = seats[multiprocessing.connection.wait(seats)[0]]
-        cell, worker = self._busy.pop(seat), self._workers[seat]
+        ended = wait(self._busy, return_when=FIRST_COMPLETED).done.pop()
+        seat, cell = self._busy.pop(ended)
+        self._free.insert(0, seat)
         try:
-            outcome = worker.pipe.recv()
+            outcome = ended.result()
         except (EOFError, OSError):
-            worker.process.join()
-            return cell, crashed(cell, f"exit code {worker.process.exitcode}")
+            return cell, crashed(cell, f"exit code {_stop(self._workers.pop(seat))}")
         if outcome.status == "failed" and self._seats[seat]["device"] != "cpu":
-            _stop([self._workers.pop(seat)])  # A device fault spoils all that its process does later.
+            _stop(self._workers.pop(seat))  # A device fault spoils all that its process does later.
         return cell, outcome
 
     def close(self) -> None:
-        _stop(list(self._workers.values()))
+        try:
+            for seat in (seat for future, (seat, _) in self._busy.items() if not future.done()):
+                self._workers[seat].origin.terminate()  # The run then saves where it is.
+            wait(self._busy, _SECONDS_TO_SAVE)
+        finally:
+            for worker in self._workers.values():
+                _stop(worker)
+            self._listeners.shutdown()
 
 
-def _spawned() -> _Worker:
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(theirs,), daemon=True)
-    # The worker inherits this: Ctrl-C is for the sweep, which then stops each worker once.
-    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
-    try:
-        process.start()
-    finally:
-        signal.signal(signal.SIGINT, handler)
-    theirs.close()
-    return _Worker(process, ours)
+def _run_and_tell(cell: Cell, tell: Callable[[Outcome], None]) -> None:
+    tell(run_cell(cell))
 
 
-def _stop(workers: Sequence[_Worker]) -> None:
-    for worker in workers:
-        worker.process.terminate()
-    for worker in workers:
-        worker.process.join(_SECONDS_TO_SAVE)
-        worker.process.kill()
-        worker.pipe.close()
+def _outcome(worker: Connection, work: bytes) -> Outcome:
+    wire.send(worker.requests, ("call", work))
+    while (heard := wire.receive(worker.replies)) is not None:
+        if isinstance(heard, BaseException):
+            return Outcome("failed", message=str(heard) or "Its process was stopped.", has_written=False)
+        if not isinstance(heard, Pulse):
+            outcome: Outcome = heard
+    return outcome
 
 
-def _serve(pipe: Any) -> None:
-    def interrupt_once(*_: Any) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        raise KeyboardInterrupt  # The run then saves where it is.
+def _stop(worker: Connection) -> int:
+    """Returns its exit code."""
+    worker.origin.kill()
+    worker.hang_up()
+    return worker.origin.wait()
 
-    def stop_with_the_sweep() -> None:
-        parent = multiprocessing.parent_process()
-        assert parent
-        parent.join()
-        _thread.interrupt_main(signal.SIGTERM)
 
-    with contextlib.suppress(KeyboardInterrupt, EOFError, ConnectionError):
-        signal.signal(signal.SIGTERM, interrupt_once)
-        threading.Thread(target=stop_with_the_sweep, daemon=True).start()
-        while True:
-            pipe.send(run_cell(pipe.recv()))
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+def _run_sent(cell: bytes) -> Outcome:
+    return run_cell(pickle.loads(cell))
 
 
 class RayPool:
@@ -161,11 +143,11 @@ class RayPool:
         self.size = cfg.workers or cards or max(1, int(resources.get("CPU", 0)) // cfg.threads)
         self.description = f"{self.size} at a time on Ray"
         self._seat = {"device": "cuda", "device_id": "0"} if cards else _on_a_core()
-        self._task = ray.remote(num_cpus=cfg.threads, num_gpus=min(cards, 1), max_retries=0)(run_cell)
+        self._task = ray.remote(num_cpus=cfg.threads, num_gpus=min(cards, 1), max_retries=0)(_run_sent)
         self._busy: dict[Any, Cell] = {}
 
     def start(self, cell: Cell) -> None:
-        self._busy[self._task.remote(cell.under(**self._seat))] = cell
+        self._busy[self._task.remote(wire.pickled(cell.under(**self._seat)))] = cell
 
     def wait(self) -> tuple[Cell, Outcome]:
         (ready,), _ = self._ray.wait(list(self._busy))

@@ -1,28 +1,58 @@
-"""Running a sweep: preparing its data, and keeping a pool busy with its runs."""
+"""Running a sweep and reporting on it: the command line and the Python API both end here."""
 
-from collections import deque
+import os
+import re
+import sys
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
+from textwrap import indent
 from typing import Any
+
+import pandas as pd
 
 from flcore.config import Config
 from flcore.data import open_dataset, prepare
-from flcore.errors import UsageError
-from flcore.files import chosen_folder, replacing
+from flcore.errors import RunError, UsageError
+from flcore.files import chosen_folder, replacing, say
+from flcore.report.making import Report, report_on, teller
 from flcore.report.tables import as_csv
 from flcore.results.files import RunFiles
-from flcore.sweep.cells import Cell, Outcome
-from flcore.sweep.course import Batches, Course
-from flcore.sweep.pools import Pool, open_pool
+from flcore.sweep.course import Course
+from flcore.sweep.driving import drive
+from flcore.sweep.pools import open_pool
 from flcore.sweep.progress import Progress
 from flcore.sweep.search import load_optuna
-from flcore.sweep.spec import Sweep
+from flcore.sweep.spec import Sweep, read_sweep, sweep_of
 
 Tell = Callable[[str], None]
 
 _OF_THE_POOL = ("executor", "workers", "ray_address", "device", "device_id", "fresh")
+
+
+@dataclass(frozen=True, eq=False)
+class SweepResult:
+    folder: Path
+    files: list[Path] = field(repr=False)
+    """Of the final runs. The folder may hold others, from earlier versions of the sweep."""
+    trials: pd.DataFrame = field(repr=False)
+    """As tuning.csv."""
+    report: Report = field(repr=False)
+
+
+def run_sweep(name: str | os.PathLike[str], *, quiet: bool = False, **keys: Any) -> SweepResult:
+    """Run a sweep, or resume it, and report on it.
+
+    `keys` are those of a sweep's file, with a dict for each table, and `name` names the folder of results.
+    Or `name` is the path of a TOML file, and `keys` are the long flags of `flcore sweep`.
+    """
+    if Path(name).suffix.lower() == ".toml":
+        return carry_out(read_sweep(Path(name).expanduser(), keys), teller(quiet))
+    if not re.fullmatch(r"\w[\w.+-]*", str(name)):
+        raise UsageError(f"{name!r} cannot name a folder of results. Use letters, digits and _ . + -")
+    flags = {"fresh": keys.pop("fresh", False)}
+    return carry_out(sweep_of(str(name), keys, Path.cwd(), flags), teller(quiet))
 
 
 def results_folder(sweep: Sweep) -> Path:
@@ -43,8 +73,27 @@ def planned(sweep: Sweep) -> list[Course]:
     return [Course(sweep, experiment, dict(places)) for experiment in sweep.experiments]
 
 
-def run_sweep(sweep: Sweep, tell: Tell) -> tuple[list[Course], Progress]:
+def carry_out(sweep: Sweep, tell: Tell) -> SweepResult:
     courses, folder = planned(sweep), results_folder(sweep)
+    progress = _run_all(sweep, courses, tell)
+    tell(f"\n{', '.join(f'{count:,} {status}' for status, count in progress.tally.items())}.\n")
+    for cell, outcome in progress.troubles:
+        say(f"{cell.label}: {outcome.status}\n{indent(outcome.message.strip(), '  ')}", sys.stderr)
+    if records := [record for course in courses for record in course.records()]:
+        with replacing(folder / "tuning.csv") as draft:
+            draft.write_text(as_csv(records), encoding="utf-8")
+    files = [path for course in courses for path in course.files]
+    report = report_on(files, sweep.report, tell) if files else None
+    if progress.troubles or not report:
+        raise RunError(
+            f"{len(progress.troubles):,} of the runs did not finish, as listed above. "
+            "The same command tries them again, and skips the rest."
+        )
+    return SweepResult(folder, files, pd.DataFrame(records), report)
+
+
+def _run_all(sweep: Sweep, courses: Sequence[Course], tell: Tell) -> Progress:
+    folder = results_folder(sweep)
     with closing(open_pool(Config.parse(sweep.machine), tell)) as pool:
         _prepare_data(sweep, courses, tell)
         try:
@@ -56,11 +105,8 @@ def run_sweep(sweep: Sweep, tell: Tell) -> tuple[list[Course], Progress]:
             raise UsageError(f"Cannot write to {folder}: {error.strerror}. Change --results-dir.") from None
         tell(f"{headcount(courses)}, {pool.description}. Results go to {folder}")
         progress = Progress(courses, pool.size, tell)
-        _drive(courses, pool, progress)
-    if records := [record for course in courses for record in course.records()]:
-        with replacing(folder / "tuning.csv") as draft:
-            draft.write_text(as_csv(records), encoding="utf-8")
-    return courses, progress
+        drive(courses, pool, progress)
+    return progress
 
 
 def headcount(courses: Sequence[Course]) -> str:
@@ -79,37 +125,3 @@ def _prepare_data(sweep: Sweep, courses: Sequence[Course], tell: Tell) -> None:
         opened[name] = data.name, bool(data.sizes("validation").any())
     for course in courses:
         course.places["dataset"], course.has_validation = opened[course.experiment.settings["dataset"]]
-
-
-@dataclass
-class _Batch:
-    course: Course
-    source: Batches
-    cells: list[Cell]
-    outcomes: dict[Cell, Outcome] = field(default_factory=dict)
-
-
-def _drive(courses: Sequence[Course], pool: Pool, progress: Progress) -> None:
-    """An experiment that has begun comes before a new one, so that whole rows of the table arrive early."""
-    unbegun, waiting, running = deque(courses), deque[tuple[Cell, _Batch]](), dict[Cell, _Batch]()
-
-    def advance(course: Course, source: Batches, outcomes: Any) -> None:
-        with suppress(StopIteration):
-            batch = _Batch(course, source, source.send(outcomes))
-            waiting.extend((cell, batch) for cell in batch.cells)
-
-    while unbegun or waiting or running:
-        if len(running) < pool.size and waiting:
-            cell, batch = waiting.popleft()
-            running[cell] = batch
-            pool.start(cell)
-        elif len(running) < pool.size and unbegun:
-            course = unbegun.popleft()
-            advance(course, course.batches(), None)
-        else:
-            cell, outcome = pool.wait()
-            batch = running.pop(cell)
-            batch.outcomes[cell] = outcome
-            progress.note(batch.course, cell, outcome)
-            if len(batch.outcomes) == len(batch.cells):
-                advance(batch.course, batch.source, [batch.outcomes[each] for each in batch.cells])

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
+import numpy as np
+
 from flcore.algorithms import METHODS
 from flcore.api import Method
 from flcore.config import Config, Files, Hardware
@@ -19,6 +21,7 @@ from flcore.names import fold, unknown_name
 from flcore.options import Options, option
 from flcore.planning import method_flags
 from flcore.plugins import load_plugins
+from flcore.report.options import ReportOptions, report_options
 
 Table = dict[str, Any]
 Axes = dict[str, list[Any]]
@@ -27,6 +30,7 @@ MOST_RUNS = 100_000
 DEFAULT_RATES = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
 """Searched when a file neither fixes the step size nor lists its own."""
 
+_LISTS = list | tuple | range | np.ndarray
 _SECTIONS = ("data", "method", "tune", "report")
 _OF_THE_MACHINE = {"plugin", *Hardware.fields(), *Files.fields()}
 _NOT_FOR_A_FILE = {
@@ -43,6 +47,11 @@ class Tuning(Options):
     sampler: str = option("grid", "how they are picked", choices=("grid", "optuna"))
     rounds: int | None = option(None, "of each trial (default: global_rounds)", at_least=1)
     seed: int = option(1000, "of every trial", at_least=0)
+    objective: str = option(
+        "accuracy",
+        "on validation data: over all samples, or the lowest",
+        choices=("accuracy", "worst_client"),
+    )
 
 
 @dataclass(frozen=True)
@@ -75,30 +84,32 @@ class Sweep:
     """Those that the sweep makes for itself, by name."""
     machine: Table
     """Devices, folders and plugins: what has no bearing on a result."""
-    report: Table
+    report: ReportOptions
 
 
 def read_sweep(path: Path, flags: Table) -> Sweep:
     """`flags` override the file, except that `algorithm` and `dataset` pick among its own."""
     try:
-        file = _table(tomllib.loads(path.read_text(encoding="utf-8-sig")), "the file")
+        file = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise UsageError(f"Cannot read {path}: {error}. A sweep is a TOML file in UTF-8.") from None
     try:
-        return _sweep(path, file, dict(flags))
+        return sweep_of(path.stem, file, path.parent, flags)
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
 
 
-def _sweep(path: Path, file: Table, flags: Table) -> Sweep:
+def sweep_of(title: str, keys: Table, beside: Path, flags: Table) -> Sweep:
+    """Paths among the keys are relative to `beside`."""
+    file, flags = _table(keys, "the sweep"), dict(flags)
     for name in _NOT_FOR_A_FILE.keys() & file.keys():
         raise UsageError(f"`{name}` has no place in a sweep. {_NOT_FOR_A_FILE[name]}")
-    machine = _machine(path.parent, file, flags)
+    machine = _machine(beside, file, flags)
     load_plugins(machine["plugin"])
-    known = [*Config.fields(), *method_flags()]
-    _refuse_unknown(file, [*known, *_SECTIONS], "key")
-    picks = {name: flags.pop(name, None) for name in ("algorithm", "dataset")}
-    raw = flags.pop("raw", {})
+    _refuse_unknown(file, [*Config.fields(), *method_flags(), *_SECTIONS], "key")
+    _refuse_unknown(flags, [*Config.fields(), *method_flags(), "raw"], "flag")
+    picks = _axes({name: flags.pop(name) for name in ("algorithm", "dataset") if name in flags})
+    raw = {source: Path(path).expanduser() for source, path in flags.pop("raw", {}).items()}
     forced = _axes({name: value for name, value in flags.items() if name not in machine})
     common = _axes({k: v for k, v in file.items() if k not in (*_SECTIONS, *_OF_THE_MACHINE)}) | forced
 
@@ -108,7 +119,7 @@ def _sweep(path: Path, file: Table, flags: Table) -> Sweep:
     everyone = [method for method in METHODS if not (method.model or method.defaults)]
     methods = {m.name: m for name in names for m in (everyone if fold(name) == "all" else [METHODS[name]])}
     of_method = _per_method(file.get("method", {}), "method", methods)
-    partitions, of_data = _partitions(file.get("data", {}), path.parent, raw)
+    partitions, of_data = _partitions(file.get("data", {}), beside, raw)
     datasets = [*partitions, *map(str, common.pop("dataset", [] if partitions else [Config.dataset]))]
     tuning, space, spaces = _tuning(file.get("tune"), seeds, methods)
     for name in space.keys() & common.keys():
@@ -119,8 +130,8 @@ def _sweep(path: Path, file: Table, flags: Table) -> Sweep:
 
     experiments: list[Experiment] = []
     runs_each = len(seeds) + (tuning.trials if tuning else 0)
-    for dataset in _picked(datasets, picks["dataset"], "data set"):
-        for method in (methods[name] for name in _picked(methods, picks["algorithm"], "method")):
+    for dataset in _picked(datasets, picks.get("dataset"), "data set"):
+        for method in (methods[name] for name in _picked(methods, picks.get("algorithm"), "method")):
             shared, own = common | of_data.get(dataset, {}), of_method.get(method.name, {})
             usual_rounds = None
             if "global_rounds" in own.keys() - forced.keys():
@@ -132,13 +143,20 @@ def _sweep(path: Path, file: Table, flags: Table) -> Sweep:
             varied = tuple(name for name, values in axes.items() if len(values) > 1)
             for point in _points(axes):
                 if "profiles" in point:
-                    point["profiles"] = str((path.parent / Path(point["profiles"]).expanduser()).resolve())
+                    point["profiles"] = str((beside / Path(point["profiles"]).expanduser()).resolve())
                 settings = {"dataset": dataset, "algorithm": method.name} | point
                 experiments.append(Experiment(method, settings, varied, searched, usual_rounds))
     used = {name: partitions[name] for e in experiments if (name := e.settings["dataset"]) in partitions}
-    return Sweep(
-        path.stem, experiments, seeds, tuning, used, machine, _table(file.get("report", {}), "report")
-    )
+    report = report_options(_table(file.get("report", {}), "report"))
+    _picked(methods, [*filter(None, [*report.methods, report.baseline])], "method")
+    if report.out:
+        report = report.replace(out=str(beside / Path(report.out).expanduser()))
+    if "algorithm" in picks:  # The part may lack the methods that the report names.
+        part = {fold(each.method.name) for each in experiments}
+        report = report.replace(
+            methods=(), baseline=report.baseline if fold(report.baseline or "") in part else None
+        )
+    return Sweep(title, experiments, seeds, tuning, used, machine, report)
 
 
 def _table(value: Any, where: str, has_names: bool = False) -> Table:
@@ -157,9 +175,9 @@ def _refuse_unknown(table: Mapping[str, Any], known: Collection[str], what: str)
 
 
 def _axes(table: Table) -> Axes:
-    axes = {name: value if isinstance(value, list) else [value] for name, value in table.items()}
+    axes = {name: [*value] if isinstance(value, _LISTS) else [value] for name, value in table.items()}
     for name, values in axes.items():
-        if not values or any(isinstance(value, list | dict) for value in values):
+        if not values or any(isinstance(value, _LISTS | dict) for value in values):
             raise UsageError(f"`{name}` must be a value, or a list of one or more values.")
     return axes
 
@@ -170,14 +188,16 @@ def _points(axes: Axes) -> Iterator[Table]:
 
 def _machine(beside: Path, file: Table, flags: Table) -> Table:
     machine = {name: file[name] for name in _OF_THE_MACHINE & file.keys()}
-    plugins = _axes({"plugin": machine["plugin"]})["plugin"] if machine.get("plugin") else []
     machine |= {
         name: beside / Path(str(machine[name])).expanduser()
         for name in {"data_dir", "results_dir"} & {*machine}
     }
     machine |= {name: flags[name] for name in _OF_THE_MACHINE & flags.keys()}
-    paths = [*(beside / str(each) for each in plugins), *map(Path, flags.get("plugin", []))]
-    machine["plugin"] = [str(each.absolute()) for each in paths]
+    machine["plugin"] = [
+        str((folder / Path(each).expanduser()).absolute())
+        for folder, table in ((beside, file), (Path(), flags))
+        for each in Config.parse({"plugin": table.get("plugin")}).plugin
+    ]
     checked = Config.parse(machine)
     return {name: getattr(checked, name) for name in machine}
 
@@ -209,6 +229,10 @@ def _read_by(method: Method, axes: Axes) -> Axes:
     read = {}
     for name, values in axes.items():
         owner = Config if name in Config.fields() else method.options
+        if name == "model" and any(map(callable, values)):
+            raise UsageError(
+                'A sweep takes models by name: call MODELS.add("Net", from_factory(Net, "Net")).'
+            )
         if name in owner.fields():
             checked = [getattr(owner.parse({name: value}), name) for value in values]
             if name == "model":
@@ -258,6 +282,7 @@ def _partitions(
 
 
 def _typed(name: str, value: Any, kinds: tuple[type, ...]) -> Any:
+    value = value.item() if isinstance(value, np.generic) else value
     value = float(value) if float in kinds and type(value) is int else value
     if type(value) not in kinds:
         raise UsageError(f"`{name}` of a partition must be of type {kinds[0].__name__}, not {value!r}.")

@@ -1,0 +1,74 @@
+"""The figure of every row's score, in one comparison or in several."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from flcore.report.comparison import Comparison, Row, side_by_side
+from flcore.report.curves import label_of
+from flcore.report.paper import MARKERS, WIDTH, add_legend, blank, colour, name_rows
+from flcore.report.tables import printable
+
+_MOST_ROWS, _ROWS_A_PANEL = 100, 25
+_MOST_COMPARISONS = 4
+_PANEL_WIDTH, _GAP = 1.7, 0.2
+"""In inches, where there are several panels. The gap is beside the names."""
+
+Rows = Sequence[Row | None]
+"""Of one label, in each comparison."""
+
+
+def overview(comparisons: Sequence[Comparison]) -> Iterator[Figure]:
+    if 1 < len(comparisons) <= _MOST_COMPARISONS and len({each.measure for each in comparisons}) == 1:
+        yield from ranking(comparisons)
+
+
+def ranking(comparisons: Sequence[Comparison]) -> Iterator[Figure]:
+    """If there are rows to compare. Many go on from one panel to the next, each with its own scale."""
+    scored = [rows for rows in side_by_side(comparisons).values() if any(row and row.score for row in rows)]
+    if len(scored) < 2:
+        return
+    shown = scored[:_MOST_ROWS]
+    count = math.ceil(len(shown) / _ROWS_A_PANEL)
+    length, width = math.ceil(len(shown) / count), WIDTH if count == 1 else _PANEL_WIDTH
+    figure, left = blank(width, 0.2 + (0.12 + 0.04 * len(comparisons)) * length), 0.0
+    for start in range(0, len(shown), length):
+        axes = figure.add_axes((0, 0, 1, 1))
+        _panel(axes, shown[start : start + length], length)
+        names = max(text.get_window_extent().width for text in axes.texts) / figure.dpi
+        left += (width + _GAP + names) * bool(start)
+        axes.set_position((left / width, 0, 1, 1))
+
+    label = comparisons[0].measure + ". Each panel has its own scale" * (count > 1)
+    label += f" (the first {len(shown)} of {len(scored)} rows)" * (len(shown) < len(scored))
+    figure.supxlabel(label, x=(left / width + 1) / 2, y=-0.28 / figure.get_figheight(), size=8, va="top")
+    if len(comparisons) == 1:
+        figure.axes[0].set_title(printable(comparisons[0].title), y=1)
+    else:
+        keys = [Line2D([], [], color=colour(n), marker=MARKERS[n], ms=3.5) for n in range(len(comparisons))]
+        place = {"loc": "lower left", "bbox_to_anchor": (0, 1), "ncols": 2, "borderaxespad": 0}
+        add_legend(figure.axes[0], keys, [each.title for each in comparisons], **place)
+    yield figure
+
+
+def _panel(axes: Axes, table: Sequence[Rows], room_for: int) -> None:
+    columns, everyone = len(table[0]), []
+    for number, rows in enumerate(zip(*table, strict=True)):
+        scores = {place: row.score for place, row in enumerate(rows) if row and row.score}
+        means, margins = 100 * np.array([(s.mean, s.margin) for s in scores.values()]).reshape(-1, 2).T
+        heights = np.array([*scores]) + 0.6 * (number - (columns - 1) / 2) / columns
+        axes.hlines(heights, means - margins, (means + margins).clip(max=100), colour(number), lw=0.9)
+        axes.plot(means, heights, MARKERS[number], color=colour(number), markersize=3.5, markeredgewidth=0)
+        everyone += [*means]
+    # One wide interval must not squeeze all the means together: it runs off the side.
+    (low, high), reach = axes.get_xlim(), 0.5 * np.ptp(everyone) or math.inf
+    axes.set_xlim(max(low, min(everyone) - reach), min(high, max(everyone) + reach))
+    axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10]))
+    # A row with runs that did not finish says so.
+    lines = [max((row.line for row in rows if row), key=lambda line: len(label_of(line))) for rows in table]
+    name_rows(axes, [(label_of(line), line) for line in lines], room_for)
