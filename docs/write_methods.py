@@ -21,7 +21,7 @@ that a longer run starts again. `flcore list algorithms NAME` explains each flag
 Each has a test of whole rounds against a float64 computation written apart from it. The maths follows
 descriptions of the papers and, for many methods, the authors' or other public code; it has not been checked
 against the papers' own texts. The last column comes from reading PFLlib at `d832e76`. Differences that hold
-for all methods are in [running](running.md#coming-from-pfllib).
+for all methods are in [running](from-pfllib.md).
 
 | Method | Paper | Scored | Sends | Flags and defaults | Unlike the paper | Unlike PFLlib |
 |---|---|---|---|---|---|---|

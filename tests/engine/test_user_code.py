@@ -4,6 +4,7 @@ import argparse
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -121,6 +122,15 @@ def test_saved_weights_load_into_the_users_own_module(tmp_path):
     assert nn.functional.cross_entropy(model(x), y).item() == pytest.approx(
         result.clients["test_loss"][1], rel=1e-5
     )
+
+
+@pytest.mark.parametrize("side", ["server", "client"])
+def test_a_setup_that_leaves_out_its_parents_is_named(side, tmp_path):
+    sound = METHODS["FedPer"]
+    forgetful = type("Forgetful", (getattr(sound, side),), {"setup": lambda self: None})
+    METHODS.add("Forgetful", replace(sound, name="Forgetful", **{side: forgetful}))
+    with pytest.raises(Exception, match=r"self\.state\.\w+ is not set.*super\(\)\.setup\(\)"):
+        run(tmp_path, {"dataset": toys.clients(), "algorithm": "Forgetful"}, model="DNN", executor="serial")
 
 
 def test_a_misspelt_setting_is_refused(tmp_path):

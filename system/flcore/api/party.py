@@ -58,6 +58,13 @@ class Setting:
         return frozenset(name for name, parameter in named if parameter.requires_grad)
 
 
+class State(SimpleNamespace):
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"self.state.{name} is not set. Set it in setup(); an override of that must call super().setup()."
+        )
+
+
 class Party:
     options: Any
     """The method's own flags. Annotate it with their class in a subclass."""
@@ -70,7 +77,7 @@ class Party:
         self._setting, self._workspace, self._name = setting, workspace, name
         self.cfg, self.options = setting.cfg, setting.options
         self.spec = workspace.site.shards.spec
-        self.state = SimpleNamespace()
+        self.state = State()
         self.round = 0
 
     def setup(self) -> None:

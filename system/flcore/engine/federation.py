@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from fractions import Fraction
-from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from flcore.api import Message, Reply, Server
+from flcore.api.party import State
 from flcore.engine import divergence, selection
 from flcore.engine.asynchronous import AsynchronousRound
 from flcore.engine.clients import ClientStates
@@ -146,7 +146,7 @@ class Federation:
     def server_turn(self, hook: str) -> Iterator[None]:
         """Give the server its state; only `_advance` keeps what it does to it."""
         self.server.round = self.state.round
-        self.server.state = SimpleNamespace(**map_leaves(lambda leaf: leaf, self.state.server))
+        self.server.state = State(**map_leaves(lambda leaf: leaf, self.state.server))
         self._seed_server(hook)
         try:
             with read_only(self.state.server, f"{type(self.server).__name__}.{hook}"):
@@ -197,7 +197,7 @@ class Federation:
         if (first := next(replies, None)) is not None:
             self.server.aggregate(itertools.chain([first], replies))
         self._hear_out()
-        self.server.state = SimpleNamespace(**self._workspace.scratch.detached(vars(self.server.state)))
+        self.server.state = State(**self._workspace.scratch.detached(vars(self.server.state)))
         self._workspace.scratch.take_back()
 
     def poll_losses(self, clients: list[int]) -> np.ndarray:

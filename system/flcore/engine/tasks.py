@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fractions import Fraction
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 
 from flcore.api import Client, Message
 from flcore.api.marks import entry_of
+from flcore.api.party import State
 from flcore.data.spec import Split
 from flcore.engine import metrics
 from flcore.engine.divergence import Gauge, weight_gauge
@@ -113,7 +113,7 @@ class ClientTask(Task):
             workspace.scratch.take_back()
         else:
             state = moved(self.state, device)
-        client.state, client.round = SimpleNamespace(**state), self.round
+        client.state, client.round = State(**state), self.round
         message = moved({**shared, **self.private}, device)
         seed_everything((job.seed, self.round, self.client, hook, "call"), device)
         with read_only([state, message], f"{type(client).__name__}.{hook}"):

@@ -17,7 +17,7 @@ class ClassPrior(nn.Module):
         self.logits = nn.Buffer(counts.log1p())
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.logits.expand(len(x), -1)
+        return self.logits.expand(x.shape[0], -1)
 
 
 class MajorityServer(Server):
