@@ -20,7 +20,15 @@ REVIEW_TERMS = 5000
 DIGIT_SHAPE = (3, 32, 32)
 MOST_DIGITS = (25_000, 9_000)
 """Training and test images taken from a domain, as is usual for this benchmark."""
-STYLES = ["clipart", "infograph", "painting", "quickdraw", "real", "sketch"]
+STYLES = {
+    "clipart": "cd0d8f2d77a4e181449b78ed62bccf1e",
+    "infograph": "720380b86f9e6ab4805bb38b6bd135f8",
+    "painting": "1ae32cdb4f98fe7ab5eb0a351768abfd",
+    "quickdraw": "bdc1b6f09f277da1a263389efe0c7a66",
+    "real": "dcc47055e8935767784b7162e7c7cca6",
+    "sketch": "658d8009644040ff7ce30bb2e820850f",
+}
+"""With the MD5 of each one's images."""
 DOMAINNET_SITE = "http://csr.bu.edu/ftp/visda/2019/multi-source/"
 OMNIGLOT_SITE = "https://raw.githubusercontent.com/brendenlake/omniglot/master/python/"
 FEWEST_CAMERA_IMAGES, FEWEST_CAMERA_SPECIES = 100, 2
@@ -134,8 +142,8 @@ def digit5(raw: Raw) -> Samples:
     "Pictures of 345 kinds of object, 3x64x64; 6 styles as clients",
     downloads=[
         *(
-            Download(f"{DOMAINNET_SITE}{'groundtruth/' * (style in ('clipart', 'painting'))}{style}.zip")
-            for style in STYLES
+            Download(f"{DOMAINNET_SITE}{'groundtruth/' * (style in ('clipart', 'painting'))}{style}.zip", md5)
+            for style, md5 in STYLES.items()
         ),
         *(
             Download(f"{DOMAINNET_SITE}domainnet/txt/{style}_{side}.txt")

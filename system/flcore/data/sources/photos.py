@@ -17,7 +17,9 @@ GTSRB_SITE = "https://sid.erda.dk/public/archives/daaeac0d7ce1152aea9b61d9f1e193
 @register_dataset(
     "TinyImagenet",
     "110,000 photos, 3x64x64, 200 classes",
-    downloads=[Download("http://cs231n.stanford.edu/tiny-imagenet-200.zip")],
+    downloads=[
+        Download("http://cs231n.stanford.edu/tiny-imagenet-200.zip", "90528d7ca1a48142e341f4ef8d21d0de")
+    ],
     classes_per_client=20,
 )
 def tiny_imagenet(raw: Raw) -> Samples:
