@@ -54,10 +54,13 @@ class FakeCard:
 
     def __init__(self, memory=2**30, lane_bytes=0):
         self.memory, self.lane_bytes = memory, lane_bytes
-        self.streams = self.most_streams = self.recordings = 0
+        self.streams = self.most_streams = self.recordings = self.refused = 0
 
     def free_memory(self):
         return self.memory - self.streams * self.lane_bytes
+
+    def refusals(self):
+        return self.refused
 
     def new_stream(self):
         self.streams += 1

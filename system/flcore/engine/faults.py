@@ -1,14 +1,17 @@
 """Telling a failure of the machine from a mistake in the code. PyTorch raises RuntimeError for both."""
 
 import mmap
-import os
 import re
+import sys
 
 import torch
 
 from flcore.errors import DeviceError, RunError, UsageError
 
-_NO_MEMORY = re.compile(r"DefaultCPUAllocator|std::bad_alloc|MPS backend out of memory")
+_NO_MEMORY = re.compile(
+    r"DefaultCPUAllocator|std::bad_alloc|bad allocation|MPS backend out of memory"
+    r"|CUDA error: out of memory|_STATUS_ALLOC_FAILED"  # What CUDA and its libraries allocate for themselves.
+)
 ONEDNN_FAULT = re.compile(r"could not (create|execute) a primitive")
 _CARD = re.compile(r"CUDA (driver )?error|cuDNN error|CUDNN_STATUS|CUBLAS_STATUS|cusolver error")
 
@@ -37,7 +40,7 @@ def device_error(error: BaseException, during: str) -> DeviceError | None:
 def onednn_remedy() -> str:
     cause = "oneDNN, PyTorch's CPU library, could not generate its machine code"
     try:
-        if os.name == "posix":
+        if sys.platform == "linux":
             mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE, mmap.PROT_WRITE | mmap.PROT_EXEC).close()
     except PermissionError:
         return (

@@ -13,21 +13,24 @@ _FIRST_REPORT, _BETWEEN_REPORTS = 15, 30  # Seconds.
 @contextlib.contextmanager
 def lookout(federation: Federation, console: Console) -> Iterator[None]:
     is_over, first_report = threading.Event(), min(_FIRST_REPORT, federation.cfg.stall_seconds / 2)
-    gap = first_report / 20
+    gap, is_on_card = first_report / 20, federation.cfg.device != "cpu"
 
     def watch() -> None:
-        awaited, waited, report_at = None, 0.0, first_report
+        awaited, round, waited, report_at = None, 0, 0.0, first_report
         while not is_over.wait(gap):
             waited += gap
-            if (first := next(iter(federation.under_way.copy()), None)) is not awaited:
-                awaited, waited, report_at = first, 0.0, first_report
-            if awaited is None or not waited:
+            task = next(iter(federation.under_way.copy()), None)
+            if task is not awaited or federation.state.round != round:
+                awaited, round, waited, report_at = task, federation.state.round, 0.0, first_report
                 continue
-            batches = federation.executor.batches_of(awaited)
-            done = "" if batches is None else f", {batches} batches done"
-            console.beside_bar(f"{awaited}{done}")
+            if task is None:  # A card is waited for only after it has been given all its tasks.
+                what, done = f"the server{' or the card' * is_on_card} after round {round}", ""
+            else:
+                batches = federation.executor.batches_of(task)
+                what, done = str(task), "" if batches is None else f", {batches} batches done"
+                console.beside_bar(what + done)
             if waited >= report_at:
-                console.aside(f"Waiting for {awaited}: {waited:.0f} s so far{done}.")
+                console.aside(f"Waiting for {what}: {waited:.0f} s so far{done}.")
                 report_at += _BETWEEN_REPORTS
 
     thread = threading.Thread(target=watch, daemon=True)

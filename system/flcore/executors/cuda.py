@@ -1,6 +1,7 @@
 """The calls to CUDA behind `lanes`."""
 
 import gc
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -9,13 +10,21 @@ from functools import partial
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from flcore.engine.faults import is_out_of_memory
 from flcore.errors import RunError
 from flcore.training.replay import NotRecordableError
+
+
+def set_cuda_environment() -> None:
+    """CUDA reads these as it starts."""
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")  # Or only 8 streams work at once.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 
 @contextmanager
 def cuda_settings(first: torch.device) -> Iterator[None]:
     """Repeatable results, and nothing allocated on a card that was not asked for."""
+    set_cuda_environment()
     torch.cuda.set_device(first)
     torch.cuda.init()
     cudnn, memory = torch.backends.cudnn, torch.utils.deterministic
@@ -48,10 +57,23 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
+@contextmanager
+def _on_waiting(response: str) -> Iterator[None]:
+    """What PyTorch does when asked to wait for the card: "default" or "error"."""
+    before = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode(response)
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
 def _end_capture(graph: torch.cuda.CUDAGraph) -> None:
     try:
         graph.capture_end()
     except RuntimeError as error:
+        if "capture" not in str(error).lower():  # Memory has run out, or the card has a fault.
+            raise
         raise RunError(
             "A training step spoiled a CUDA graph by waiting for the GPU, as torch.cuda.synchronize() "
             "does. Take that call out, or resume the run with --cuda-graphs False."
@@ -68,6 +90,9 @@ class CudaCard:
         allowed = int(total * torch.cuda.get_per_process_memory_fraction(self.device))
         reserved = torch.cuda.memory_reserved(self.device)
         return min(free, allowed - reserved)
+
+    def refusals(self) -> int:
+        return int(torch.cuda.memory_stats_as_nested_dict(self.device)["num_ooms"])
 
     def new_stream(self) -> "CudaStream":
         return CudaStream(self.device)
@@ -115,19 +140,18 @@ class CudaStream:
         # Not torch.cuda.graph, which stops the whole card and collects garbage first.
         graph = torch.cuda.CUDAGraph()
         self._graphs.append(graph)
-        with warnings.catch_warnings(), _no_collection():
-            warnings.simplefilter("ignore")
-            # PyTorch then refuses to wait for the card before CUDA sees the attempt and spoils the capture.
-            mode = torch.cuda.get_sync_debug_mode()
-            torch.cuda.set_sync_debug_mode("error")
+        with warnings.catch_warnings(action="ignore"), _no_collection(), _on_waiting("default"):
             graph.capture_begin(self._pool, capture_error_mode="relaxed")
             try:
-                work()
-            except torch.OutOfMemoryError as error:
-                raise NotRecordableError("the card has no memory left for a graph") from error
+                if hasattr(self._generator, "philox_state"):
+                    # Since PyTorch 2.14 a capture's first draw waits for the card. This one draws nothing.
+                    self._generator.philox_state(0)
+                with _on_waiting("error"):  # Before CUDA sees the attempt, which would spoil the capture.
+                    work()
             except RuntimeError as error:
+                if is_out_of_memory(error):
+                    raise NotRecordableError("the card has no memory left for a graph") from error
                 raise NotRecordableError(f"it waits for the GPU ({str(error).splitlines()[0]})") from error
             finally:
-                torch.cuda.set_sync_debug_mode(mode)
                 _end_capture(graph)
         return graph.replay

@@ -1,6 +1,5 @@
 """From `-dev` and `-did` to devices."""
 
-import os
 import re
 from collections.abc import Callable
 
@@ -8,6 +7,7 @@ import torch
 
 from flcore.config import Config
 from flcore.errors import UsageError
+from flcore.executors.cuda import set_cuda_environment
 
 
 def resolve_device(cfg: Config, tell: Callable[[str], None]) -> Config:
@@ -19,9 +19,7 @@ def resolve_device(cfg: Config, tell: Callable[[str], None]) -> Config:
     indices = _indices(cfg)
     if cfg.device != "cuda":
         return cfg
-    # Both are read when CUDA starts. By default only 8 streams can have work under way at once.
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    set_cuda_environment()
     visible = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if not visible and indices == [0]:
         tell("No GPU was found: running on the CPU.")

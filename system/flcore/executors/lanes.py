@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Protocol
 
 import torch
@@ -25,6 +26,11 @@ MOST_LANES = 32
 _DATA_SHARE = _STATE_SHARE = 0.2
 _OPEN_LANES_UP_TO = 0.5
 """Shares of the memory that a card had free at the start."""
+_LOAD = attrgetter("load")
+_SHORT_OF_MEMORY = (
+    "A card was short of memory, so cuDNN may have changed algorithms, and the last bits may differ from "
+    "those of another run. Fewer --workers leave more room."
+)
 
 
 class Stream(Protocol):
@@ -45,6 +51,9 @@ class Card(Protocol):
     name: str
 
     def free_memory(self) -> int: ...
+
+    def refusals(self) -> int:
+        """How often it has refused memory. A convolution hides that, and keeps to another algorithm."""
 
     def new_stream(self) -> Stream: ...
 
@@ -80,25 +89,23 @@ class _Host:
     free_at_start: int
     most_lanes: int
     lanes: list[_Lane] = field(default_factory=list)
-
-    @property
-    def load(self) -> int:
-        return sum(lane.load for lane in self.lanes)
+    load: int = 0
 
     def least_busy_lane(self) -> _Lane:
         """A new one if all are busy and memory allows."""
-        if len(self.lanes) < self.most_lanes and all(lane.load for lane in self.lanes):
+        if len(self.lanes) < self.most_lanes and all(map(_LOAD, self.lanes)):
             if self.lanes and self.card.free_memory() < self.free_at_start * (1 - _OPEN_LANES_UP_TO):
                 self.most_lanes = len(self.lanes)
             else:
                 stream = self.card.new_stream()
                 record = stream.record if self.station.job.cfg.cuda_graphs else None
                 self.lanes.append(_Lane(stream, Workspace(self.station.site, record)))
-        return min(self.lanes, key=lambda lane: lane.load)
+        return min(self.lanes, key=_LOAD)
 
     def start(self, task: Task, shared: Message) -> _Queued:
         lane = self.least_busy_lane()
         lane.load += max(task.cost, 1)
+        self.load += max(task.cost, 1)
         with lane.stream.current():
             return _Queued(task, task.run(self.station, lane.workspace, shared), lane.stream.mark())
 
@@ -116,6 +123,7 @@ class LaneExecutor:
             free = card.free_memory()
             most = MOST_LANES if workers is None else min(MOST_LANES, len(range(place, workers, len(cards))))
             self._hosts.append(_Host(card, job.open(card.device, int(free * _DATA_SHARE)), free, most))
+        self._refusals_before = self._refusals()
         self.room_for_state = int(min(host.free_at_start for host in self._hosts) * _STATE_SHARE)
         self.description = "; ".join(
             f"up to {host.most_lanes} client{'s' * (host.most_lanes > 1)} at once on {host.card.device} "
@@ -125,15 +133,19 @@ class LaneExecutor:
 
     def map(self, shared: Message, tasks: Iterable[Task]) -> Iterator[Outcome]:
         copies = {host: moved(shared, host.card.device) for host in self._hosts}
-        for lane in (lane for host in self._hosts for lane in host.lanes):
-            lane.load = 0
+        for host in self._hosts:
+            host.load = 0
+            for lane in host.lanes:
+                lane.load = 0
         queued: deque[_Queued] = deque()
         for task in tasks:
-            host = min(self._hosts, key=lambda host: host.load)
+            host = min(self._hosts, key=_LOAD)
             queued.append(host.start(task, copies[host]))
             # An outcome that is handed on early would make every later task wait for it.
             while len(queued) > 2 * sum(host.most_lanes for host in self._hosts):
                 yield queued.popleft().arrived()
+        if queued and self._refusals() > self._refusals_before:
+            queued[-1].outcome.notes.append(_SHORT_OF_MEMORY)
         while queued:
             yield queued.popleft().arrived()
 
@@ -150,3 +162,6 @@ class LaneExecutor:
     def close(self) -> None:
         for host in self._hosts:
             host.close_lanes()
+
+    def _refusals(self) -> int:
+        return sum(host.card.refusals() for host in self._hosts)

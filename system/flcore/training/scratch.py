@@ -28,8 +28,9 @@ class Template:
 
     @cached_property
     def initial(self) -> dict[str, Tensor]:
+        # In this order, no work on them is left on the stream that asks first, for another to overtake.
         return {
-            name: tensor.to(self.device).contiguous() for name, tensor in self.module.state_dict().items()
+            name: tensor.contiguous().to(self.device) for name, tensor in self.module.state_dict().items()
         }
 
     def copy(self) -> nn.Module:
