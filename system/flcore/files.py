@@ -1,17 +1,22 @@
 """Where files go by default, and how to write so that neither a crash nor a closed pipe does harm."""
 
 import os
+import secrets
 import sys
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
 from flcore.errors import RunError
 
+_IN_USE = (5, 32)  # Windows's errors for a file that another program has open.
+_TRIES_WHILE_IN_USE, _SECONDS_BETWEEN = 600, 0.1
+
 
 class Outlasting:
-    """A stream that writes to nothing once its pipe or terminal has closed, which must not end the work."""
+    """A stream whose troubles do not end the work: a closed pipe or terminal, or letters that it lacks."""
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
@@ -20,7 +25,10 @@ class Outlasting:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        self._try(self._stream.write, text)
+        try:
+            self._try(self._stream.write, text)
+        except UnicodeEncodeError:  # Windows gives pipes and files a legacy code page.
+            self._try(self._stream.write, text.encode("ascii", "backslashreplace").decode())
         return len(text)
 
     def flush(self) -> None:
@@ -54,20 +62,49 @@ def writing_to(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        when = "no other program has that file open" if _is_in_use(error) else "there is room"
         raise RunError(
             f"Cannot write to {folder}: {error}. What was saved before is intact, "
-            "and the run can be resumed once there is room."
+            f"and the run can be resumed once {when}."
         ) from error
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a name to write to; it becomes `path` only once it is whole and on the disk."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.part")
+    # Not the process's id, which machines and containers that share a folder can have in common.
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.part")
     try:
         yield draft
         with draft.open("r+b") as written:
             os.fsync(written.fileno())
-        draft.replace(path)
+        _replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+    _sync_names(path.parent)
+
+
+def _replace(draft: Path, path: Path) -> None:
+    """Windows refuses for as long as a reader or a virus scanner has either file open."""
+    for tries_left in reversed(range(_TRIES_WHILE_IN_USE)):
+        try:
+            draft.replace(path)
+            return
+        except PermissionError as error:
+            if not (tries_left and _is_in_use(error)):
+                raise
+        time.sleep(_SECONDS_BETWEEN)
+
+
+def _is_in_use(error: OSError) -> bool:
+    return getattr(error, "winerror", None) in _IN_USE
+
+
+def _sync_names(folder: Path) -> None:
+    """Or a power cut could undo a rename and keep a later one, such as a checkpoint without its scores."""
+    with suppress(OSError):  # Windows and some network file systems cannot.
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -6,6 +6,7 @@ the ones that changed are written again, and the server's file comes last, so a 
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -47,15 +48,12 @@ class Checkpoints:
         self._kept = dict(
             [*self._kept.items(), (state.round, state.clients.segments_in_use())][-_GENERATIONS:]
         )
-        for path in [*self.folder.glob(".*.part"), *map(self._path, set(self.rounds()) - self._kept.keys())]:
-            path.unlink()
-        self._segments.keep_only(set().union(*self._kept.values()))
+        self._tidy(state)
 
     def sweep(self, state: RunState) -> None:
         """Between checkpoints: delete the spilled states that newer ones have replaced."""
         if self._swept_at != self._segments.last:
-            self._swept_at = self._segments.last
-            self._segments.keep_only(state.clients.segments_in_use().union(*self._kept.values()))
+            self._tidy(state)
 
     def rounds(self) -> list[int]:
         """Those on disk, the newest first."""
@@ -79,6 +77,16 @@ class Checkpoints:
             self._kept = {round: clients.segments_in_use()}
             return RunState(clients, **saved["state"]), saved["seconds"]
         return None
+
+    def _tidy(self, state: RunState) -> None:
+        self._swept_at = self._segments.last
+        # A killed run leaves its draft, and the one that safetensors makes of that.
+        drafts = [*self.folder.glob(".*.part"), *self.folder.glob(".tmp*")]
+        outdated = set(self.rounds()) - self._kept.keys()
+        with suppress(PermissionError):  # Windows keeps a file that some program has open, until next time.
+            for path in [*drafts, *map(self._path, outdated)]:
+                path.unlink()
+            self._segments.keep_only(state.clients.segments_in_use().union(*self._kept.values()))
 
     def _path(self, round: int) -> Path:
         return self.folder / f"server-{round:06d}.safetensors"

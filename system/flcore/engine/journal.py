@@ -11,19 +11,20 @@ import numpy as np
 import torch
 
 import flcore
+from flcore.data import client_names
 from flcore.engine.checkpoints import Checkpoints
 from flcore.engine.evaluation import Scores
 from flcore.engine.identity import identity
 from flcore.engine.job import Station
 from flcore.engine.state import RunState
-from flcore.errors import RunError, UsageError
+from flcore.errors import RunError
 from flcore.models import Model
 from flcore.ops import Weights
 from flcore.privacy.accounting import epsilon
 from flcore.results.board import Board
 from flcore.results.console import Console
 from flcore.results.files import RunFiles
-from flcore.results.history import History, NewerFormatError, summarised
+from flcore.results.history import History, NoResultError, summarised
 from flcore.results.spool import Spool
 from flcore.simulation.waiting import Attendance
 from flcore.uploads.faults import faulty_clients
@@ -117,6 +118,8 @@ class Journal:
         self.history.fixed = self._sample_counts("clients/", self._scored)
         if self.cfg.eval_clients:
             self.history.fixed["clients/ids"] = self._scored
+        if (names := client_names(job.shards.source)) is not None:
+            self.history.fixed["clients/names"] = np.char.encode(names[self._scored], "utf-8")
         if self.cfg.faulty_share:
             self.history.fixed["faulty_clients"] = faulty_clients(self.cfg, job.seed)
         self._write("running")
@@ -201,10 +204,8 @@ class Journal:
             return History(), "--fresh was given"
         try:
             stored = History.read(self.files.result)
-        except NewerFormatError:
-            raise
-        except UsageError:
-            return History(), "its result file is missing or cannot be read"
+        except NoResultError:
+            return History(), "its result file is missing or damaged"
         if "identity" not in stored.attributes:
             return stored, "it was not written by flcore"
         theirs = json.loads(stored.attributes["identity"])

@@ -1,9 +1,11 @@
 """The h5 result format; docs/results.md describes it."""
 
+import errno
 import io
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,12 +21,32 @@ BASELINES = "baselines/"
 
 _SPLIT_OF = {"train": "train", "val": "validation", "test": "test"}
 _ALWAYS_PRESENT = ("round", "rs_test_acc", "rs_test_auc", "rs_train_loss")
-_FIXED = re.compile(rf"^new_clients/|^{BASELINES}|_samples$|^clients/ids$|^faulty_clients$")
+_FIXED = re.compile(rf"^new_clients/|^{BASELINES}|_samples$|^clients/(ids|names)$|^faulty_clients$")
 _ROUNDS = "rounds/"
+_OF_DAMAGE = (None, errno.EINVAL, errno.EISDIR)  # HDF5's own errors have no number.
 
 
-class NewerFormatError(UsageError):
-    pass
+class NoResultError(UsageError):
+    """The file is missing or damaged, and not merely out of reach or of a newer format."""
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[h5py.File]:
+    """Through Python's own file, so that HDF5 takes no lock and minds no other handle on it.
+
+    Opened by name, it is refused if this process has it open with other flags, as a notebook may.
+    """
+    try:
+        with path.open("rb") as disk, h5py.File(disk, "r") as file:
+            if file.attrs.get("format_version", 0) > FORMAT_VERSION:
+                raise UsageError(f"{path} was written by a newer flcore. Upgrade flcore to open it.")
+            yield file
+    except FileNotFoundError:
+        raise NoResultError(f"Cannot read {path}: there is no such file.") from None
+    except (OSError, KeyError, TypeError, ValueError, OverflowError, RuntimeError) as error:
+        if isinstance(error, OSError) and error.errno not in _OF_DAMAGE:
+            raise UsageError(f"Cannot read {path}: {error.strerror}. Mend that, and try again.") from error
+        raise NoResultError(f"Cannot read {path}: it is not a result file, or is damaged.") from error
 
 
 class _FailingLast(io.FileIO):
@@ -111,18 +133,10 @@ class History:
             if not name.startswith(skip) and isinstance(item := file[name], h5py.Dataset):
                 arrays[name] = item[()]
 
-        try:
-            with h5py.File(path, "r", locking=False) as file:
-                attributes = dict(file.attrs)
-                if attributes.get("format_version", 0) > FORMAT_VERSION:
-                    raise NewerFormatError(
-                        f"{path} was written by a newer flcore. Upgrade flcore to open it."
-                    )
-                file.visit(collect)
+        with opened(path) as file:
+            attributes = dict(file.attrs)
+            file.visit(collect)
             count = len(arrays["rs_test_acc"])
-        except (OSError, KeyError, TypeError, RuntimeError) as error:
-            cause = "it is not a result file, or is damaged" if path.exists() else "there is no such file"
-            raise UsageError(f"Cannot read {path}: {cause}.") from error
         rounds = {k.removeprefix(_ROUNDS): arrays.pop(k) for k in list(arrays) if k.startswith(_ROUNDS)}
         fixed = {k: v for k, v in arrays.items() if _FIXED.search(k)}
         series = {k: v for k, v in arrays.items() if k not in fixed and np.shape(v)[:1] == (count,)}
