@@ -13,16 +13,14 @@ from pathlib import Path
 from typing import Literal
 
 import torch
-from joblib import cpu_count
 from torch.nn import functional
 
 import flcore
 from flcore.engine.faults import ONEDNN_FAULT, onednn_remedy
 from flcore.executors.host import workers_that_fit
-from flcore.machine import available_memory
+from flcore.machine import available_memory, usable_cores
 
-EXTRAS = {"optuna": "optuna", "privacy": "opacus", "ray": "ray", "tensorboard": "tensorboard", "timm": "timm"}
-"""The package that each optional extra installs."""
+EXTRAS = ("opacus", "optuna", "ray", "tensorboard", "timm")
 
 SHARED_MEMORY = Path("/dev/shm")
 _GIB = 2**30
@@ -90,15 +88,15 @@ def _versions() -> Finding:
 
 
 def _extras() -> Finding:
-    found = {extra: _installed(package) for extra, package in EXTRAS.items()}
-    present = ", ".join(f"{EXTRAS[extra]} {version}" for extra, version in found.items() if version)
-    absent = ",".join(extra for extra, version in found.items() if not version)
-    return Finding((present or "none") + f"; for the others: pip install '.[{absent}]'" * bool(absent))
+    found = {extra: _installed(extra) for extra in EXTRAS}
+    present = ", ".join(f"{extra} {version}" for extra, version in found.items() if version)
+    absent = " ".join(extra for extra, version in found.items() if not version)
+    return Finding((present or "none") + f"; for the others: pip install {absent}" * bool(absent))
 
 
 def _cores_and_memory() -> Finding:
     memory = available_memory()
-    text = f"{cpu_count()} of {os.cpu_count()} cores usable, {_size(memory)} free"
+    text = f"{usable_cores()} of {os.cpu_count()} cores usable, {_size(memory)} free"
     if memory < _GIB:
         return Finding(text, "FAIL", "A run needs about 1 GiB. End other programs, or raise the job's limit.")
     return Finding(f"{text}; workers for a small model: {workers_that_fit(1, 0)}")
@@ -182,7 +180,8 @@ def _forward_and_backward(device: str) -> Finding:
 
 
 def _trial_run() -> Finding:
-    with tempfile.TemporaryDirectory(prefix="flcore-doctor-") as folder:
+    # Windows will not delete the data while a worker still has it mapped.
+    with tempfile.TemporaryDirectory(prefix="flcore-doctor-", ignore_cleanup_errors=True) as folder:
         result = flcore.run(
             quiet=True,
             device="cpu",

@@ -1,30 +1,39 @@
-"""The memory that this process may really use, and how it is handed out."""
+"""The cores and memory that this process may really use, and how its memory is handed out."""
 
 import ctypes
+import math
 import platform
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
-def available_memory(
-    cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> int:
+def usable_cores() -> int:
+    """The fewest that CPU affinity, or any control group that this process is in, allows."""
+    from joblib import cpu_count  # It knows the affinity, and the quota of the outermost group alone.
+
+    allowed = [cpu_count()]
+    for group in _control_groups("cpu"):
+        quota = _words(group / "cpu.max", group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
+        if quota and quota[0].isdecimal():  # None is "max" or -1.
+            allowed.append(math.ceil(int(quota[0]) / int(quota[1])))
+    return min(allowed)
+
+
+def available_memory() -> int:
     """The least that the machine, or any control group that this process is in, has to spare."""
     spare = [int(psutil.virtual_memory().available)]
-    for line in membership.read_text().splitlines() if membership.exists() else []:
-        _, controllers, group = line.split(":", 2)
-        if controllers not in ("", "memory"):
-            continue
-        limit, used = ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
-        for ancestor in (Path(group), *Path(group).parents):
-            folder = cgroups / controllers / ancestor.relative_to("/")
-            if (folder / limit).exists() and (text := (folder / limit).read_text().strip()) != "max":
-                # Cached files are left out of what is used: the kernel gives them up when asked.
-                spare.append(int(text) - _counters(folder / "memory.stat").get(used, 0))
+    for group in _control_groups("memory"):
+        limit = _words(group / "memory.max", group / "memory.limit_in_bytes")
+        if limit and limit[0].isdecimal():
+            # Cached files are left out of what is used: the kernel gives them up when asked.
+            used = _counters(group / "memory.stat")
+            spare.append(int(limit[0]) - used.get("anon", used.get("total_rss", 0)))
     return min(spare)
 
 
@@ -47,9 +56,26 @@ def release_freed_memory() -> None:
 
 def kills_for_memory() -> int:
     """How many processes Linux has ended for lack of memory since it started."""
-    statistics = Path("/proc/vmstat")
-    return _counters(statistics).get("oom_kill", 0) if statistics.exists() else 0
+    return _counters(Path("/proc/vmstat")).get("oom_kill", 0)
+
+
+def _control_groups(controller: str) -> Iterator[Path]:
+    """The folders of this process's group and of those around it, under cgroups of either version."""
+    for line in _text(_MEMBERSHIP).splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            for ancestor in (Path(group), *Path(group).parents):
+                yield _CGROUPS / controllers / ancestor.relative_to("/")
+
+
+def _text(path: Path) -> str:
+    """Empty on a system that has no such file."""
+    return path.read_text("utf-8") if path.exists() else ""
+
+
+def _words(*paths: Path) -> list[str]:
+    return [word for path in paths for word in _text(path).split()]
 
 
 def _counters(path: Path) -> dict[str, int]:
-    return {name: int(value) for name, value in map(str.split, path.read_text().splitlines())}
+    return {name: int(value) for name, value in map(str.split, _text(path).splitlines())}

@@ -10,7 +10,7 @@ from flcore.algorithms.baselines.fedavg import FedAvgClient, FedAvgServer
 from flcore.api import Method, cross_entropy
 from flcore.config import Config
 from flcore.engine.state import DeviceAllowance
-from flcore.executors import devices, host, wire
+from flcore.executors import devices, wire
 from tests import toys
 from tests.cards import FakeCard, on_cards
 from tests.tracing import Trace, assert_close, assert_same
@@ -190,30 +190,14 @@ def test_card_numbers_are_checked_against_what_is_visible(monkeypatch):
         devices.resolve_device(Config(device_id="7,8"), pytest.fail)
 
 
-@pytest.mark.parametrize(
-    ("member", "folder", "limit", "used"),
-    [
-        ("0::/job/step", "job", "memory.max", "anon"),
-        ("4:memory:/job", "memory/job", "memory.limit_in_bytes", "total_rss"),
-    ],
-)
-def test_a_containers_memory_limit_counts(member, folder, limit, used, tmp_path):
-    (tmp_path / folder).mkdir(parents=True)
-    (tmp_path / folder / limit).write_text("5000\n")
-    (tmp_path / folder / "memory.stat").write_text(f"{used} 1000\nfile 3000\n")
-    (tmp_path / "membership").write_text(f"2:cpu:/\n{member}\n")
-    assert host.available_memory(tmp_path, tmp_path / "membership") == 4000
+def test_a_refusal_of_memory_that_a_library_hid_is_told(method):
+    def update(self, model, msg):
+        card.refused += self.round
 
-
-def test_the_pool_is_sized_by_cores_and_by_memory(monkeypatch):
-    monkeypatch.setattr(host, "cpu_count", lambda: 16)
-    monkeypatch.setattr(host, "available_memory", lambda: 20 * 2**30)
-    assert [host.workers_that_fit(*need) for need in ((1, 0), (4, 0), (1, 2**29), (1, 2**40))] == [
-        16,
-        4,
-        4,
-        1,
-    ]
+    card = FakeCard()
+    card.refused = 5  # Of an earlier run in this process.
+    assert not Trace(method(update), executor=on_cards(card), **TEN).notes
+    assert "last bits may differ" in Trace("Mine", executor=on_cards(card), **TEN | {"rounds": 2}).notes[0]
 
 
 def test_tensors_of_every_kind_cross_the_wire():

@@ -70,6 +70,7 @@ def _private_environment() -> Iterator[None]:
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     changes = {
         "HOME": str(home),
+        "USERPROFILE": str(home),  # What `~` means on Windows.
         "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
         "PYTHONUSERBASE": site.getuserbase(),
         "PYTHONPATH": os.pathsep.join(search_path()),

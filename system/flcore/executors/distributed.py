@@ -1,10 +1,9 @@
-"""Tasks on a Ray cluster. Ray places them, moves their data, and runs them again if a worker or node is lost.
+"""Tasks on a Ray cluster. Ray places them and moves their data.
 
 Every client's state comes back here, where checkpoints are made, so a lost node takes nothing with it. A copy
 stays where it was computed, and Ray then prefers that node for the client's next task.
 """
 
-import sys
 import time
 import weakref
 from collections import deque
@@ -13,26 +12,30 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import ray
 from torch import Tensor
 
 import flcore
 from flcore.api import Message
-from flcore.engine.identity import is_users
 from flcore.engine.job import Job
 from flcore.engine.tasks import ClientTask, Outcome, Task
 from flcore.errors import RunError
 from flcore.executors import remote, wire
 from flcore.executors.cluster import is_private
-from flcore.executors.pool import TRIES, tasks_ahead
+from flcore.executors.pool import tasks_ahead
 from flcore.executors.session import Held
-from flcore.executors.supervision import BUSY_PATIENCE
+from flcore.executors.supervision import BUSY_PATIENCE, TRIES
 from flcore.trees import map_tensors, tensors
 
 _SLOWER_THAN_ANY = 4
 _LOOK_SECONDS = 1.0
+_LOSSES = (
+    ray.exceptions.WorkerCrashedError,
+    ray.exceptions.NodeDiedError,
+    ray.exceptions.LocalRayletDiedError,
+    ray.exceptions.ObjectLostError,
+)
 
 
 @dataclass
@@ -40,7 +43,12 @@ class _Sent:
     task: Task
     luggage: remote.Luggage
     attempts: list[Any] = field(default_factory=list)
+    """Those under way."""
+    has_copy: bool = False
+    """Its first attempt takes the client's state from a node."""
     failures: int = 0
+    repeats: int = 0
+    """Attempts made because it was overdue."""
 
 
 class RayExecutor:
@@ -53,9 +61,10 @@ class RayExecutor:
         self._most = cfg.workers
         paths = {} if is_private() and not cfg.ray_address else job.shards.source.files()
         files = {name: ray.put(np.asarray(np.memmap(path, np.uint8, "r"))) for name, path in paths.items()}
-        self._luggage = remote.Luggage(flcore.__version__, ray.put(_with_users_code(job)), files)
+        self._luggage = remote.Luggage(flcore.__version__, ray.put(wire.pickled_with_modules(job)), files)
+        # Allowed any retries, Ray repeats a task that runs out of memory for ever, with as many at once.
         self._function = ray.remote(
-            num_cpus=cfg.threads, num_gpus=self._needs.get("GPU", 0), max_retries=TRIES - 1, max_calls=0
+            num_cpus=cfg.threads, num_gpus=self._needs.get("GPU", 0), max_retries=0, max_calls=0
         )(remote.run)
         self._copies: dict[int, tuple[list[weakref.ref[Tensor]], Any]] = {}
         """For each client: the tensors of its state here, and the reference to their copy on a node."""
@@ -99,7 +108,7 @@ class RayExecutor:
     def _attempt(self, sent: _Sent, copy: Any = None) -> None:
         task = sent.task
         if copy is not None and isinstance(task, ClientTask):
-            places = count()
+            sent.has_copy, places = True, count()
             task = replace(task, state=map_tensors(lambda _: Held(next(places)), task.state))
         sent.attempts.append(self._function.remote(sent.luggage, wire.pack(task), copy))
 
@@ -138,14 +147,17 @@ class RayExecutor:
         except ray.exceptions.OutOfMemoryError:
             raise MemoryError from None
         except ray.exceptions.RayError as error:
-            is_only_the_copy = isinstance(getattr(error, "cause", error), ray.exceptions.ObjectLostError)
-            if not is_only_the_copy or sent.failures:
+            cause = getattr(error, "cause", error)
+            is_only_the_copy = sent.has_copy and isinstance(cause, ray.exceptions.ObjectLostError)
+            sent.has_copy, sent.failures = False, sent.failures + (not is_only_the_copy)
+            if not isinstance(cause, _LOSSES) or sent.failures == TRIES:
                 raise RunError(
                     f"{sent.task.subject} failed on the Ray cluster. Check the nodes with `ray status`, and "
                     "that each has flcore and what your code imports. The same command resumes the run.\n"
                     f"{error}"
                 ) from None
-            sent.failures += 1
+            if not is_only_the_copy:
+                self._tell(f"The worker on {sent.task} died. Starting another; nothing is lost.")
             self._attempt(sent)
             return None
         if isinstance(outcome := wire.unpack(parcel), Exception):
@@ -155,7 +167,8 @@ class RayExecutor:
     def _first_done(self, sent: _Sent) -> Any:
         """Ray cannot tell a stuck worker from a slow one, so an overdue task is started a second time."""
         gap, started, waited = min(_LOOK_SECONDS, self._patience / 10), time.monotonic(), 0.0
-        while not (done := ray.wait(sent.attempts[1 - TRIES :], timeout=gap)[0]):
+        first = sent.attempts[0]
+        while not (done := ray.wait(sent.attempts, timeout=gap)[0]):
             waited += gap
             if waited >= self._patience and not self._count_places():  # Until then, nodes may be joining.
                 needs = " and ".join(f"{need} {kind}" for kind, need in self._needs.items())
@@ -163,14 +176,15 @@ class RayExecutor:
                     f"No node of the Ray cluster offers the {needs} that {sent.task} needs. Add one, or "
                     "change -dev or --threads. The same command resumes the run."
                 )
-            if waited >= self._patience * len(sent.attempts) and len(sent.attempts) < TRIES:
+            if waited >= self._patience * (sent.repeats + 1) and sent.repeats < TRIES - 1:
                 self._tell(
                     f"{sent.task.subject} is overdue: starting it again, to take whichever ends first."
                 )
                 self._attempt(sent)
-                if len(sent.attempts) == TRIES:  # The first may be holding the only place.
-                    _cancel(sent.attempts[:1])
-        if done[0] == sent.attempts[0]:
+                sent.repeats += 1
+                if sent.repeats == TRIES - 1:  # The first may be holding the only place.
+                    _cancel([sent.attempts.pop(0)])
+        if done[0] == first:
             self._patience = max(self._patience, _SLOWER_THAN_ANY * (time.monotonic() - started))
         return done[0]
 
@@ -178,17 +192,3 @@ class RayExecutor:
 def _cancel(attempts: list[Any]) -> None:
     for attempt in attempts:
         ray.cancel(attempt, force=True)
-
-
-def _with_users_code(job: Job) -> bytes:
-    """Other machines do not have the user's own modules, so what the job uses of them travels with it."""
-    already = cloudpickle.list_registry_pickle_by_value()
-    own = [module for name, module in list(sys.modules.items()) if is_users(name) and name not in already]
-    own = [module for module in own if sys.modules.get(getattr(module, "__name__", "")) is module]
-    for module in own:
-        cloudpickle.register_pickle_by_value(module)
-    try:
-        return wire.pickled(job)
-    finally:
-        for module in {module.__name__: module for module in own}.values():
-            cloudpickle.unregister_pickle_by_value(module)

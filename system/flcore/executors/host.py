@@ -4,19 +4,28 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from joblib import cpu_count
 from threadpoolctl import threadpool_limits
 
-from flcore.machine import available_memory, keep_freed_memory, release_freed_memory
+from flcore.engine.job import Station
+from flcore.machine import available_memory, keep_freed_memory, release_freed_memory, usable_cores
+from flcore.training.footprint import activation_bytes
+from flcore.trees import size_in_bytes
 
 _WORKER_BYTES = 600 * 2**20
 _MODELS_A_WORKER = 8
+_STEP_OVER_ACTIVATIONS = 1.25  # Their gradients come and go one layer at a time.
 
 
-def workers_that_fit(threads: int, model_bytes: int) -> int:
-    # joblib's count honours CPU affinity and container quotas.
-    by_memory = available_memory() // (_WORKER_BYTES + _MODELS_A_WORKER * model_bytes)
-    return max(1, min(cpu_count() // threads, by_memory))
+def workers_that_fit(threads: int, model_bytes: int, step_bytes: int = 0) -> int:
+    by_memory = available_memory() // (_WORKER_BYTES + _MODELS_A_WORKER * model_bytes + step_bytes)
+    return max(1, min(usable_cores() // threads, by_memory))
+
+
+def workers_for(station: Station) -> int:
+    cfg, shards = station.job.cfg, station.job.shards
+    batch_size = min(cfg.batch_size, int(shards.sizes("train").max()))
+    step_bytes = _STEP_OVER_ACTIVATIONS * batch_size * activation_bytes(station.plain_model, shards.spec)
+    return workers_that_fit(cfg.threads, size_in_bytes(station.setting.network.initial), int(step_bytes))
 
 
 @contextmanager

@@ -7,12 +7,11 @@ from flcore.engine.job import Station
 from flcore.executors.cluster import connect
 from flcore.executors.cuda import CudaCard
 from flcore.executors.devices import client_devices
-from flcore.executors.host import workers_that_fit
+from flcore.executors.host import workers_for
 from flcore.executors.lanes import LaneExecutor
 from flcore.executors.pool import PoolExecutor
 from flcore.executors.serial import SerialExecutor
 from flcore.machine import keep_freed_memory
-from flcore.trees import size_in_bytes
 
 _LARGEST_BLOCK_OF_A_SERVER = 3_500_000  # It takes no steps, and its blocks come and go in no fixed order.
 
@@ -35,5 +34,4 @@ def open_executor(station: Station, tell: Callable[[str], None]) -> Executor:
     if cfg.executor == "serial" or cfg.device == "mps":
         return SerialExecutor(station if devices[0] == station.site.device else job.open(devices[0]))
     assert cfg.num_clients is not None
-    fit = workers_that_fit(cfg.threads, size_in_bytes(station.setting.network.initial))
-    return PoolExecutor(job, min(cfg.workers or fit, cfg.num_clients), tell)
+    return PoolExecutor(job, min(cfg.workers or workers_for(station), cfg.num_clients), tell)

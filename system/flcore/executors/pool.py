@@ -20,14 +20,13 @@ from flcore.engine.job import Job
 from flcore.engine.tasks import Outcome, Task
 from flcore.errors import DeviceError, RunError
 from flcore.executors import wire
-from flcore.executors.processes import NURSERY, search_path, start_cpu_worker
+from flcore.executors.processes import NO_CARDS, NURSERY, search_path, start_cpu_worker
 from flcore.executors.session import Held
-from flcore.executors.supervision import BUSY_PATIENCE, Watch
+from flcore.executors.supervision import BUSY_PATIENCE, TRIES, Watch
 from flcore.executors.worker import Pulse
 from flcore.machine import kills_for_memory
 from flcore.trees import map_tensors, size_in_bytes, tensors
 
-TRIES = 3
 _LARGE_MESSAGE = 2**25
 _LOOKS_A_PATIENCE = 20
 _LONGER_NEXT_TIME = 4
@@ -96,7 +95,7 @@ class _Worker:
         if self._owes_answer:
             self._owes_answer = False
             self._answer()
-        self._ask("settle", str(Path.cwd()), search_path(), os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+        self._ask("settle", str(Path.cwd()), search_path(), os.environ | NO_CARDS)
         self._ask("begin", job)
         self._has_job = True
 

@@ -3,7 +3,8 @@
 They come from a fresh interpreter: unlike multiprocessing, that neither forks a process with threads nor
 imports the user's script again. On Linux one interpreter, the nursery, loads PyTorch and then only forks, so
 that workers start at once and share its memory. When this process ends, however it does, the nursery's
-socket closes and it kills them all.
+socket closes and it kills them all. Windows cannot fork, and on macOS the system's libraries do not survive
+it: there each worker is an interpreter of its own, which ends when its pipe closes.
 """
 
 import atexit
@@ -24,7 +25,13 @@ _ALONE = "import os; out = os.dup(1); os.dup2(2, 1); from flcore.executors.worke
 _NURSERY = "from flcore.executors.worker import nursery; nursery()"
 _PIPE_BYTES = 2**20
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # Fewer page faults, where Linux offers them.
-_NO_CARDS = {"CUDA_VISIBLE_DEVICES": ""}
+NO_CARDS = {"CUDA_VISIBLE_DEVICES": "-1"}  # To Windows, an empty variable is one that is not set.
+_FORKS = sys.platform == "linux"
+# Ctrl-C is for the run, which then stops its workers.
+if sys.platform == "win32":
+    _APART: dict[str, Any] = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+else:
+    _APART: dict[str, Any] = {"start_new_session": True}
 
 
 @dataclass
@@ -48,7 +55,7 @@ def _interpreter(code: str, environment: dict[str, str], **streams: Any) -> Any:
     return subprocess.Popen(
         [sys.executable, "-P", "-c", code],
         env=_HUGE_PAGES | dict(os.environ) | {"PYTHONPATH": os.pathsep.join(search_path())} | environment,
-        start_new_session=True,  # Ctrl-C is for the run, which then stops its workers.
+        **_APART,
         **streams,
     )
 
@@ -60,17 +67,17 @@ class _Nursery:
 
     def start(self) -> None:
         with self._lock:
-            if sys.platform == "linux" and (self._process is None or self._process.poll() is not None):
+            if _FORKS and (self._process is None or self._process.poll() is not None):
                 self._socket, theirs = socket.socketpair()
                 with theirs:
-                    self._process = _interpreter(_NURSERY, _NO_CARDS, stdin=theirs, stdout=2)
+                    self._process = _interpreter(_NURSERY, NO_CARDS, stdin=theirs, stdout=2)
 
     def fork(self) -> Connection:
         import fcntl
 
         (hears, asks), (listens, answers) = os.pipe(), os.pipe()
         for end in (asks, listens):
-            with contextlib.suppress(PermissionError):  # The user's quota of pipe memory is used up.
+            with contextlib.suppress(OSError):  # The user's quota of pipe memory may be used up.
                 fcntl.fcntl(end, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         with self._lock:
             self.start()
@@ -95,7 +102,7 @@ atexit.register(NURSERY.stop)
 
 
 def start_cpu_worker() -> Connection:
-    return NURSERY.fork() if sys.platform == "linux" else start_interpreter(_NO_CARDS)
+    return NURSERY.fork() if _FORKS else start_interpreter(NO_CARDS)
 
 
 def start_interpreter(environment: dict[str, str]) -> Connection:

@@ -52,7 +52,7 @@ def run(luggage: Luggage, task: wire.Parcel, state: wire.Parcel | None) -> tuple
             work = replace(work, state=filled_in(work.state, dict(enumerate(wire.unpack(state)))))
         outcome = _session.run(work)
     except Exception as error:
-        if isinstance(error, DeviceError):  # Ray then runs the task again, in a sound process.
+        if isinstance(error, DeviceError):  # The task is then run again, in a sound process.
             print(error, file=sys.stderr, flush=True)
             os._exit(1)
         if not (isinstance(error, UsageError | RunError) or is_out_of_memory(error)):

@@ -1,13 +1,12 @@
 """Going on in a new process. After most faults a card refuses all further work from the one that met them."""
 
 import contextlib
-import signal
 from collections.abc import Callable
 
 from flcore.errors import RunError
 from flcore.executors import wire
 from flcore.executors.processes import start_interpreter
-from flcore.executors.worker import Pulse
+from flcore.executors.worker import INTERRUPT, Pulse
 
 Print = Callable[[str], None]
 
@@ -24,12 +23,13 @@ def in_new_process(work: Callable[[Print], None], relay: Print) -> None:
 
     try:
         wire.send(connection.requests, request)
-        error = last_word()
-    except KeyboardInterrupt:
-        with contextlib.suppress(EOFError, OSError, ValueError):
-            connection.origin.send_signal(signal.SIGINT)
-            last_word()
-        raise
+        try:
+            error = last_word()
+        except KeyboardInterrupt:
+            with contextlib.suppress(EOFError, OSError):  # Let it save.
+                wire.send(connection.requests, INTERRUPT)
+                last_word()
+            raise
     except (EOFError, OSError):
         error = RunError("The process that went on with the run died. The same command resumes it.")
     finally:

@@ -4,10 +4,12 @@ import contextlib
 
 import psutil
 
+TRIES = 3
 BUSY_PATIENCE = 10
 """How many times longer a worker may go without finishing a batch if it is computing all the while."""
 
-_AT_WORK = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+# On macOS and Windows, a process that sleeps is said to be running too.
+_AT_WORK = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP) if psutil.LINUX else ()
 _BACKGROUND_SHARE, _CLOCK_GRAIN = 0.005, 0.04  # Processor time that an idle process may seem to use.
 
 

@@ -4,6 +4,7 @@ import io
 import marshal
 import pickle
 import struct
+import sys
 from types import CodeType
 from typing import IO, Any
 
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from flcore.engine.identity import is_users
 from flcore.errors import UsageError
 from flcore.trees import bytes_of
 
@@ -53,15 +55,32 @@ class _CodePickler(cloudpickle.Pickler):
         return super().reducer_override(obj)
 
 
-def pickled(job: Any) -> bytes:
+def pickled(thing: Any) -> bytes:
     """With any code of the user's that a worker could not import."""
     try:
-        _CodePickler(file := io.BytesIO()).dump(job)
+        _CodePickler(file := io.BytesIO()).dump(thing)
         return file.getvalue()
     except Exception as error:
         raise UsageError(
             f"The model, method or data cannot be sent to a worker ({error}). Use --executor serial."
         ) from error
+
+
+def pickled_with_modules(thing: Any) -> bytes:
+    """For another machine, which does not have the user's own modules either."""
+    already = cloudpickle.list_registry_pickle_by_value()
+    own = {
+        module
+        for name, module in list(sys.modules.items())
+        if is_users(name) and name not in already and getattr(module, "__name__", None) == name
+    }
+    for module in own:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        return pickled(thing)
+    finally:
+        for module in own:
+            cloudpickle.unregister_pickle_by_value(module)
 
 
 def pack(thing: Any) -> Parcel:

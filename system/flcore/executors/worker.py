@@ -1,5 +1,6 @@
 """The main programs of a worker process, and of the nursery that forks them."""
 
+import _thread
 import gc
 import os
 import pickle
@@ -22,6 +23,8 @@ from flcore.files import Outlasting
 from flcore.training import pulse
 
 _PULSE_SECONDS = 0.2
+INTERRUPT = ("interrupt",)
+"""A request that acts at once, as Ctrl-C would. Windows cannot send that to a single process."""
 
 
 @dataclass(frozen=True)
@@ -48,8 +51,7 @@ class _Servant(Session):
 
     def call(self, pickled_function: bytes) -> None:
         """The function is given a way to print a line through the run's process."""
-        for number in (signal.SIGINT, signal.SIGTERM):  # A run in the background passes SIGINT on ignored.
-            signal.signal(number, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
         pickle.loads(pickled_function)(self._send)
 
     def serve(self, request_descriptor: int) -> None:
@@ -84,7 +86,7 @@ class _Servant(Session):
         with self._turn:
             try:
                 wire.send(self._replies, thing)
-            except BrokenPipeError:
+            except OSError:  # On Windows a closed pipe is not always a BrokenPipeError.
                 os._exit(0)
 
 
@@ -96,7 +98,11 @@ def _requests(descriptor: int) -> Iterator[tuple[Any, ...]]:
     def listen() -> None:
         try:
             while True:
-                inbox.put(wire.receive(pipe))
+                if (request := wire.receive(pipe)) == INTERRUPT:
+                    _thread.interrupt_main()
+                else:
+                    inbox.put(request)
+                del request
         except EOFError:
             os._exit(0)
         finally:
@@ -116,6 +122,7 @@ def _standard_input() -> int:
 
 
 def alone(reply_descriptor: int) -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A run in the background passes it on ignored.
     _Servant(reply_descriptor).serve(_standard_input())
 
 
