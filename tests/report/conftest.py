@@ -1,4 +1,5 @@
 import csv
+import itertools
 import json
 from types import SimpleNamespace
 
@@ -13,8 +14,10 @@ from flcore.cli import main
 def write(tmp_path):
     """Writes a result file by hand, as docs/results.md describes it, with one list of scores a key."""
 
+    numbers = itertools.count()
+
     def writing(algorithm, seed, accuracy, keys=(), status="finished", partition="aaaaaaaa", **settings):
-        path = tmp_path / f"run{len(list(tmp_path.glob('*.h5'))):03}.h5"
+        path = tmp_path / f"run{next(numbers):03}.h5"
         config = {"dataset": "Toy", "model": "DNN", "algorithm": algorithm, "seed": seed} | settings
         with h5py.File(path, "w") as file:
             file.attrs.update(format_version=1, status=status, seed=seed, partition_hash=partition)

@@ -1,5 +1,6 @@
 import runpy
 import sys
+import time
 from pathlib import Path
 
 import h5py
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+import flcore
 from flcore.cli import main
 from flcore.report.statistics import difference, estimate
 
@@ -41,6 +43,7 @@ def test_each_measure_by_hand(write, report):
         "bytes_up": [0, 1e6, 2e6, 3e6],
         "bytes_down": [0, 2e6, 4e6, 6e6],
         "clients/test_acc": [[0.0] * 13, [0.25] * 13, [0.0] * 13, [*ours, np.nan]],
+        "clients/val_acc": [[0.0] * 13, [0.0] * 13, [0.0] * 13, [np.nan, *(ours - 0.3)]],
         "new_clients/before/rs_test_acc": 0.3,
         "new_clients/after/rs_test_acc": 0.55,
     }
@@ -49,6 +52,7 @@ def test_each_measure_by_hand(write, report):
     expected = {"final": 0.7, "on_validation": 0.6, "chosen_round": 5, "auc": 0.75, "balanced": 0.4}
     expected |= {"client_mean": 0.725, "client_std": ours.std(), "worst_decile": 0.475, "difference": 0.2}
     expected |= {"worse_than_local": 3 / 12, "held_out_before": 0.3, "held_out_after": 0.55}
+    expected |= {"worst_client": 0.45, "worst_client_validation": 0.15}
     expected |= {"bytes": 9, "steps": 21, "seconds": 10, "virtual_time": 30}
     expected |= {"round_to_target": 10, "bytes_to_target": 6, "seconds_to_target": 6, "steps_to_target": 14}
     made = report("--target", "90%")
@@ -116,6 +120,52 @@ def test_settings_that_round_alike_keep_apart_and_find_their_own_baseline(write,
     assert sorted(map(float, gains)) == pytest.approx([0.3, 0.4])
 
 
+def test_a_label_names_what_sets_its_row_apart(write, tmp_path):
+    for name, rate, rounds in (("A", 0.1, 20), ("B", 0.2, 20), ("B", 0.3, 20), ("Slow", 0.1, 2000)):
+        write(name, 0, [rate], local_learning_rate=rate, global_rounds=rounds, eval_gap=rounds // 5)
+    for code, rate in (("old", 0.4), ("new", 0.5)):
+        with h5py.File(write("C", 0, [rate], local_learning_rate=rate, global_rounds=20), "r+") as file:
+            file.attrs["identity"] = f'''{{"the method's code": "{code}"}}'''
+    summary = flcore.make_report(tmp_path, only="tables", quiet=True).summary
+    assert dict(zip(summary["method"], summary["step_size"], strict=True)) == {
+        "A": 0.1,
+        "B (lr=0.2)": 0.2,
+        "B (lr=0.3)": 0.3,
+        "Slow (rounds=2000)": 0.1,
+        "C (lr=0.4, method_code=old)": 0.4,
+        "C (lr=0.5, method_code=new)": 0.5,
+    }
+
+
+def test_regressions_are_ranked_by_r2(write, report):
+    for name, r2 in (("A", -0.5), ("B", 0.6)):
+        for seed in (0, 1):
+            write(
+                name, seed, [np.nan] * 2, {"rs_test_r2": [-1, r2 + seed / 100], "rs_test_rmse": [9, 1 - r2]}
+            )
+    made = report("--baseline", "A", only=("tables", "figures"))
+    assert [(name, row["rank"]) for name, row in made.rows.items()] == [("B", "1"), ("A", "2")]
+    assert float(made.rows["B"]["difference"]) == pytest.approx(1.1)
+    assert "$-$49.50" in (made.folder / "overview.tex").read_text("utf-8")
+    assert {path.name for path in made.folder.glob("*.png")} == {
+        "Toy-DNN-r2-round.png",
+        "Toy-DNN-ranking.png",
+    }
+
+
+def test_a_thousand_files_take_under_ten_seconds(write, report, monkeypatch):
+    """Of one process's processor time, which a busy machine does not stretch."""
+    for module in ("runs", "writing"):
+        monkeypatch.setattr(f"flcore.report.{module}.usable_cores", lambda: 1)
+    rng = np.random.default_rng(0)
+    for number in range(1000):
+        write(f"M{number // 5}", number % 5, rng.random(200), {"clients/test_acc": rng.random((200, 20))})
+    started = time.process_time()
+    made = report(only=("tables", "figures", "page"))
+    assert time.process_time() - started < 10
+    assert [row["finished"] for row in made.records] == ["5"] * 200
+
+
 def test_unreadable_files_are_named_and_skipped(write, report, tmp_path):
     good = write("FedAvg", 0, [0.5])
     (tmp_path / "text.h5").write_text("no")
@@ -129,10 +179,11 @@ def test_unreadable_files_are_named_and_skipped(write, report, tmp_path):
         with h5py.File(tmp_path / f"{name}.h5", "w") as file:
             file["rs_test_acc"] = [0.5]
             file.attrs.update(attributes)
-    made = report()
+    with h5py.File(good):  # As a notebook may hold it.
+        made = report()
     assert made.status == 0 and list(made.rows) == ["FedAvg"]
     for name in ("text", "cut", "folder", "weights", "words", "none", "newer", "config"):
-        assert f"Skipped {tmp_path / name}.h5" in made.err
+        assert any(f"{tmp_path / name}.h5" in line and "skipped" in line for line in made.err.splitlines())
     good.unlink()
     assert report().status == 2
 

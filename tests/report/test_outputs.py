@@ -12,6 +12,7 @@ from flcore.report.curves import styles
 from flcore.report.figures import figures
 from flcore.report.grouping import grouped
 from flcore.report.options import Choices, Drawing
+from flcore.report.ranking import ranking
 from flcore.report.runs import read_runs
 
 NAMES = ["=1+1", "<b>x</b> | *y* [z](u)", r"_\frac{$a^$}%&#~", "@a\x1b[31m\nb"]
@@ -41,6 +42,10 @@ def test_names_stay_text_in_tables_and_figures(write, report):
     latex = (made.folder / "tables.tex").read_text("utf-8")
     assert r"\_\textbackslash{}frac\{\$a\textasciicircum{}\$\}\%\&\#\textasciitilde{}" in latex
     assert r"\textless{}b\textgreater{}x" in latex and r"\caption{../\$x\textasciicircum{}\$" in latex
+
+    assert r"\_\textbackslash{}frac\{\$a" in (made.folder / "overview.tex").read_text("utf-8")
+    html = MarkdownIt("commonmark").enable("table").render((made.folder / "overview.md").read_text("utf-8"))
+    assert [unescape(cell) for cell in re.findall(r"<td>([^<]*)</td>", html)] == SHOWN
 
     # Matplotlib notes each text in a comment, and would have refused these names as formulas.
     drawn = re.findall(r"<!-- (.*?) -->", (made.folder / "x-DNN-accuracy-round.svg").read_text("utf-8"))
@@ -72,6 +77,36 @@ def test_a_crowded_figure_keeps_the_baselines_and_the_best(write, tmp_path):
     curves = figures_of(tmp_path, lines=3)["accuracy-round"]
     assert [text.get_text() for text in curves.get_legend().get_texts()] == ["A", "B", "FedAvg"]
     assert "3 of 5" in curves.get_title("left") + curves.get_title()
+
+
+def test_the_overview_sets_partitions_side_by_side(write, report):
+    scores = {"One": {"A": 0.5, "B": 0.9, "C": 0.99}, "Two": {"A": 0.8, "B": 0.7}}
+    for data, methods in scores.items():
+        for name, accuracy in methods.items():
+            for seed in (0, 1):
+                write(name, seed, [accuracy + seed / 1000], dataset=data)
+    write("C", 0, [0.1], status="diverged", dataset="Two")
+    lines = (report().folder / "overview.md").read_text("utf-8").splitlines()
+    assert [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines[4:]] == [
+        ["B", "90.05 ± 0.64", "70.05 ± 0.64"],
+        ["A", "50.05 ± 0.64", "**80.05 ± 0.64**"],
+        ["C", "**99.05 ± 0.64**", "0 of 1 (1 diverged)"],
+    ]
+
+
+def test_a_long_ranking_goes_on_across_panels_and_a_method_keeps_its_look(write, tmp_path):
+    for place in range(30):
+        write(f"M{place}", 0, [0.1, 0.9 - place / 100], dataset="One")
+        write(f"M{place}", 0, [0.1, 0.5 + place / 1000], dataset="Two")
+    comparisons = flcore.make_report(tmp_path, only="tables", quiet=True).comparisons
+    (figure,) = ranking(comparisons)
+    assert [text.get_text() for axes in figure.axes for text in axes.texts] == [f"M{n}" for n in range(30)]
+    one, two = (np.concatenate([axes.lines[n].get_xdata() for axes in figure.axes]) for n in (0, 1))
+    assert np.allclose(one, 90 - np.arange(30)) and np.allclose(two, 50 + np.arange(30) / 10)
+
+    drawing, looks = Drawing(lines=30), styles(comparisons, 30)
+    first, second = (next(figures(each, drawing, looks))[1].axes[0].lines for each in comparisons)
+    assert [line.get_color() for line in first] == [line.get_color() for line in reversed(second)]
 
 
 def test_a_real_run_of_the_majority_rule(tmp_path, data_dir, report):

@@ -49,6 +49,7 @@ def test_a_dry_run_lists_the_grid_and_touches_nothing(sweep, tmp_path):
         ("[method.Ditto]\nmu = 1", "`algorithm` does not list"),
         ("[method.FedAvg]\nseed = 1", "`seed` cannot be set"),
         ("[report]\nbest_on_tset = true", "Did you mean best_on_test"),
+        ('[report]\nbaseline = "FedAvgg"', "Did you mean FedAvg"),
         ('algorithm = ["FedAvg", "FedPerr"]', "Did you mean FedPer"),
         ('model = ["DNN", "CNNN"]', "Did you mean CNN"),
         ("mu = 1", "None of the sweep's methods reads `mu`"),
@@ -69,6 +70,22 @@ def test_mistakes_are_refused_before_any_work(text, said, sweep):
     made = sweep(text, start="")
     assert made.status == 2 and said in made.err and "study.toml" in made.err
     assert not made.folder.parent.exists()
+
+
+def test_a_method_with_more_rounds_of_its_own_gets_as_many_more_in_a_trial(sweep):
+    text = """
+    algorithm = ["FedAvg", "FedAsync", "FedBuff"]
+    global_rounds = 20
+    method = { FedAsync.global_rounds = 400, FedBuff.global_rounds = 41 }
+    [tune]
+    """
+
+    def trial_rounds(*arguments):
+        return re.findall(r"trials of (\d+) rounds", sweep(*arguments, "--dry-run").out)
+
+    assert trial_rounds(text + "rounds = 4") == ["4", "80", "9"]
+    assert trial_rounds(text) == ["20", "400", "41"]
+    assert trial_rounds(text + "rounds = 4", "-gr", "10") == ["4", "4", "4"]
 
 
 @pytest.mark.parametrize("name", ["quick", "cpu", "pfllib"])

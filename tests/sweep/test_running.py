@@ -94,6 +94,39 @@ def test_a_finished_run_is_redone_when_its_partition_has_changed(sweep, tmp_path
     assert len(list(made.folder.glob("previous/*/*.h5"))) == 1
 
 
+def test_a_run_that_cannot_start_does_not_leave_its_old_result_in_the_report(sweep, monkeypatch):
+    text, sound = 'algorithm = ["Local", "FedAvg"]\nglobal_rounds = 1' + DATA, flcore.run
+
+    def refusing(**settings):
+        if settings["algorithm"] == "Local":
+            raise flcore.UsageError("An edit broke it.")
+        return sound(**settings)
+
+    assert len(sweep(text).runs) == 2
+    monkeypatch.setattr(flcore, "run", refusing)
+    made = sweep(text)
+    assert made.status == 1 and [run["method"] for run in made.runs] == ["FedAvg"]
+
+
+def test_from_python_the_worst_client_can_be_the_objective_and_trials_keep_their_scores_alone(tmp_path):
+    made = flcore.run_sweep(
+        "study",
+        algorithm="FedPer",
+        model="DNN",
+        data={"Few": {"source": "Digits", "rows": 400, "clients": 3, "alpha": 1}},
+        seed=range(1),
+        global_rounds=1,
+        tune={"objective": "worst_client", "space": {"local_learning_rate": np.array([0.01, 0.1])}},
+        report={"only": "tables"},
+        **{"device": "cpu", "executor": "serial", "data_dir": tmp_path, "results_dir": tmp_path},
+    )
+    trials = [flcore.load(made.folder / "tuning" / name).clients["val_acc"] for name in made.trials["file"]]
+    assert list(made.trials["validation_accuracy"]) == [each.min() for each in trials]
+    assert trials[1].min() < trials[1].max() and list(made.report.summary["method"]) == ["FedPer"]
+    kept = {path.suffix for path in (made.folder / "tuning").rglob("*") if path.is_file()}
+    assert kept == {".h5", ".log"} and flcore.load(made.files[0]).weights(0)
+
+
 def test_run_lengths_on_an_axis_get_files_of_their_own(sweep):
     assert sorted(run["round"] for run in sweep("global_rounds = [2, 1]" + DATA).runs) == ["1.0", "2.0"]
 

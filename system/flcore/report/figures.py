@@ -16,11 +16,12 @@ from flcore.report.comparison import Comparison, Row
 from flcore.report.curves import Band, bands, featured, label_of
 from flcore.report.measures import COSTS, SCORES
 from flcore.report.options import Drawing
-from flcore.report.paper import MARKERS, add_legend, colour, name_rows, titled_axes
+from flcore.report.paper import add_legend, colour, marker, name_rows, titled_axes
 from flcore.report.ranking import ranking
 
 _DASHES = ("-", (0, (4, 1.5)), (0, (1, 1)), (0, (5, 1.5, 1, 1.5)))
 _MOST_POINTS = 500
+_MARKERS_A_LINE = 6
 _MOST_CLIENTS = 100
 _LOGARITHMIC_FROM = 50
 """The ratio of the dearest line's cost to the cheapest's."""
@@ -72,7 +73,10 @@ def _curves(
         style: dict[str, Any] = {"color": colour(place), "linewidth": 1.3}
         style["linestyle"] = _DASHES[place // 6 % len(_DASHES)]
         if cost.any():
-            handles += axes.plot(cost, score.mean, marker="o" if len(cost) == 1 else "", **style)
+            # Markers, staggered from line to line, tell the lines apart when printed in grey.
+            gap = math.ceil(len(cost) / _MARKERS_A_LINE)
+            style |= {"marker": marker(place), "markersize": 3.2, "markevery": (place % gap, gap)}
+            handles += axes.plot(cost, score.mean, **style)
             axes.fill_between(cost, score.low, score.high, color=colour(place), alpha=0.15, linewidth=0)
             labels.append(label_of(row.line))
             ends.append(cost[-1])
@@ -142,8 +146,10 @@ def _cost(comparison: Comparison, rows: Styles) -> Figure:
     for place, (row, style) in enumerate(rows.items()):
         if row in points:
             traffic, mean, margin = points[row]
-            marker, ink = MARKERS[style % len(MARKERS)], colour(style)
-            handles += axes.plot(traffic, mean, marker, color=ink, markersize=4.5, zorder=3 - place / 1e4)
+            ink = colour(style)
+            handles += axes.plot(
+                traffic, mean, marker(style), color=ink, markersize=4.5, zorder=3 - place / 1e4
+            )
             axes.plot([traffic] * 2, [mean - margin, min(mean + margin, 100)], color=ink, linewidth=0.8)
             labels.append(label_of(row.line))
     if others := [point[:2] for row, point in points.items() if row not in rows]:

@@ -1,7 +1,7 @@
 """Which runs are averaged, which are compared, and what each group is called."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -111,25 +111,29 @@ def _lines(experiments: list[list[Run]]) -> list[Line]:
     of_method = defaultdict(list)
     for runs in experiments:
         of_method[runs[0].algorithm, runs[0].is_pfllibs].append(runs[0].settings)
-    shown = {
-        method: (general | _varying(peers)) - {"algorithm", *_LAST_RESORT}
-        for method, peers in of_method.items()
-    }
+    within = {method: _varying(peers) for method, peers in of_method.items()}
+    usual = _shared_by_most(ours, general.difference(*within.values()))
     labels = []
     for run, *_ in experiments:
-        names = shown[run.algorithm, run.is_pfllibs]
-        details = [spelled({name: value}) for name, value in _worth_naming(run.settings) if name in names]
-        details += ["PFLlib"] * (run.is_pfllibs and bool(ours))
-        labels.append(run.algorithm + f" ({', '.join(details)})" * bool(details))
+        names = (general | within[run.algorithm, run.is_pfllibs]) - {"algorithm", *_LAST_RESORT}
+        named = {k: v for k, v in run.settings.items() if k in names and _is_worth_naming(k, v, usual)}
+        details = ", ".join(filter(None, [spelled(named), "PFLlib" * (run.is_pfllibs and bool(ours))]))
+        labels.append(run.algorithm + f" ({details})" * bool(details))
     return [Line(label, runs) for label, runs in zip(_distinct(labels, everyone), experiments, strict=True)]
 
 
-def _worth_naming(settings: Settings) -> Iterator[tuple[str, Any]]:
-    """A general setting at its default goes without saying, unless it is a name such as the model's."""
-    for name, value in settings.items():
-        is_default = name in Config.fields() and Config.fields()[name].default == value
-        if not is_default or (isinstance(value, str) and value != "none"):
-            yield name, value
+def _shared_by_most(groups: Sequence[Settings], names: set[str]) -> Settings:
+    everywhere = [name for name in names if all(name in settings for settings in groups)]
+    counts = Counter((name, settings[name]) for settings in groups for name in everywhere)
+    return {name: value for (name, value), count in counts.items() if 2 * count > len(groups)}
+
+
+def _is_worth_naming(name: str, value: Any, usual: Settings) -> bool:
+    """What most rows share goes without saying. Else a default does, unless it is a name, as a model's is."""
+    if name in usual:
+        return bool(value != usual[name])
+    is_default = name in Config.fields() and Config.fields()[name].default == value
+    return not is_default or (isinstance(value, str) and value != "none")
 
 
 def _varying(groups: Sequence[Settings]) -> set[str]:

@@ -17,7 +17,7 @@ from flcore.report.tables import printable
 
 WIDTH, HEIGHT = 4.2, 2.8
 """Of the axes, in inches; labels and legend lie round them."""
-MARKERS = "osD^v<>PXph*"
+_MARKERS = "osD^v<>PXph"  # One fewer than the colours, so that the pairs do not repeat.
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,
     "text.usetex": False,
@@ -76,6 +76,10 @@ def titled_axes(title: str, height: float = HEIGHT, **labels: str) -> tuple[Figu
 
 def colour(style: int) -> str:
     return COLOURS[style % len(COLOURS)]
+
+
+def marker(style: int) -> str:
+    return _MARKERS[style % len(_MARKERS)]
 
 
 def add_legend(axes: Axes, handles: Sequence[Any], labels: Sequence[str], **place: Any) -> None:

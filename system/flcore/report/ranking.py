@@ -9,9 +9,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from flcore.report.comparison import Comparison, Row, side_by_side
+from flcore.report.comparison import BASELINES, Comparison, Row, side_by_side
 from flcore.report.curves import label_of
-from flcore.report.paper import MARKERS, WIDTH, add_legend, blank, colour, name_rows
+from flcore.report.paper import WIDTH, add_legend, blank, colour, marker, name_rows
+from flcore.report.statistics import CONFIDENCE
 from flcore.report.tables import printable
 
 _MOST_ROWS, _ROWS_A_PANEL = 100, 25
@@ -44,13 +45,23 @@ def ranking(comparisons: Sequence[Comparison]) -> Iterator[Figure]:
         left += (width + _GAP + names) * bool(start)
         axes.set_position((left / width, 0, 1, 1))
 
-    label = comparisons[0].measure + ". Each panel has its own scale" * (count > 1)
-    label += f" (the first {len(shown)} of {len(scored)} rows)" * (len(shown) < len(scored))
-    figure.supxlabel(label, x=(left / width + 1) / 2, y=-0.28 / figure.get_figheight(), size=8, va="top")
+    rows = [row for each in shown for row in each if row]
+    remarks = {
+        f"Bars are {CONFIDENCE:.0%} intervals over seeds.": any(
+            row.score and row.score.count > 1 for row in rows
+        ),
+        "Baselines are in bold.": any(row.line.algorithm in BASELINES for row in rows),
+        "Each panel has its own scale.": count > 1,
+        f"These are the first {len(shown)} of {len(scored)} rows.": len(shown) < len(scored),
+    }
+    label = "\n".join([comparisons[0].measure, " ".join(text for text, is_so in remarks.items() if is_so)])
+    figure.supxlabel(
+        label, x=(left / width + 1) / 2, y=-0.28 / figure.get_figheight(), size=8, va="top", linespacing=1.5
+    )
     if len(comparisons) == 1:
         figure.axes[0].set_title(printable(comparisons[0].title), y=1)
     else:
-        keys = [Line2D([], [], color=colour(n), marker=MARKERS[n], ms=3.5) for n in range(len(comparisons))]
+        keys = [Line2D([], [], color=colour(n), marker=marker(n), ms=3.5) for n in range(len(comparisons))]
         place = {"loc": "lower left", "bbox_to_anchor": (0, 1), "ncols": 2, "borderaxespad": 0}
         add_legend(figure.axes[0], keys, [each.title for each in comparisons], **place)
     yield figure
@@ -63,7 +74,7 @@ def _panel(axes: Axes, table: Sequence[Rows], room_for: int) -> None:
         means, margins = 100 * np.array([(s.mean, s.margin) for s in scores.values()]).reshape(-1, 2).T
         heights = np.array([*scores]) + 0.6 * (number - (columns - 1) / 2) / columns
         axes.hlines(heights, means - margins, (means + margins).clip(max=100), colour(number), lw=0.9)
-        axes.plot(means, heights, MARKERS[number], color=colour(number), markersize=3.5, markeredgewidth=0)
+        axes.plot(means, heights, marker(number), color=colour(number), markersize=3.5, markeredgewidth=0)
         everyone += [*means]
     # One wide interval must not squeeze all the means together: it runs off the side.
     (low, high), reach = axes.get_xlim(), 0.5 * np.ptp(everyone) or math.inf

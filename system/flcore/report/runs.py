@@ -9,11 +9,12 @@ from typing import Any
 
 import h5py
 import numpy as np
-from joblib import Parallel, cpu_count, delayed
+from joblib import Parallel, delayed
 
 from flcore.config import Files, Hardware, Inert
 from flcore.errors import UsageError
-from flcore.results.history import FORMAT_VERSION
+from flcore.machine import usable_cores
+from flcore.results.history import opened
 
 TRIAL_GOAL = "tuning-"
 """How the `-go` of a sweep's tuning trial starts."""
@@ -70,10 +71,10 @@ def chosen_on_validation(series: dict[str, np.ndarray]) -> int | None:
 
 def read_runs(paths: Iterable[Path], at: str, warn: Callable[[str], None]) -> list[Run]:
     files = list(dict.fromkeys(_files(paths)))
-    processes = max(1, min(cpu_count(), len(files) // _FILES_A_PROCESS))
+    processes = max(1, min(usable_cores(), len(files) // _FILES_A_PROCESS))
     found = Parallel(processes, batch_size=50)(delayed(_run_or_reason)(path, at) for path in files)
     for reason in (each for each in found if isinstance(each, str)):
-        warn(f"Skipped {reason}")
+        warn(f"{reason} It is skipped.")
     return [each for each in found if isinstance(each, Run)]
 
 
@@ -94,15 +95,8 @@ def _files(paths: Iterable[Path]) -> Iterator[Path]:
 
 
 def read_run(path: Path, at: str = "final") -> Run:
-    try:
-        with h5py.File(path, "r", locking=False) as file:
-            if file.attrs.get("format_version", 0) > FORMAT_VERSION:
-                raise UsageError(f"{path}: it was written by a newer flcore. Upgrade flcore to open it.")
-            return _run(path, file, at)
-    except PermissionError:
-        raise UsageError(f"{path}: there is no permission to read it.") from None
-    except (OSError, KeyError, IndexError, TypeError, ValueError, RuntimeError) as error:
-        raise UsageError(f"{path}: it is not a result file, or is damaged.") from error
+    with opened(path) as file:
+        return _run(path, file, at)
 
 
 def _run(path: Path, file: h5py.File, at: str) -> Run:
@@ -113,7 +107,7 @@ def _run(path: Path, file: h5py.File, at: str) -> Run:
     accuracy = _numbers(file, "rs_test_acc")
     needs_accuracy = status == "finished" and "rs_test_r2" not in file
     if accuracy is None or accuracy.ndim != 1 or (needs_accuracy and np.isnan(accuracy).all()):
-        raise UsageError(f"{path}: it holds no test accuracy.")
+        raise UsageError(f"{path} holds no test accuracy.")
     series = {"round": np.arange(len(accuracy), dtype=float)}
     for name in _SERIES:
         values = _numbers(file, name)
@@ -150,7 +144,7 @@ def _run(path: Path, file: h5py.File, at: str) -> Run:
 
 def _of_clients(file: h5py.File, name: str, row: int | None) -> np.ndarray:
     table = file.get(name)
-    scores = np.empty(0) if table is None or row is None else np.asarray(table[row], float).ravel()
+    scores = np.empty(0) if table is None or row is None else np.asarray(table[row : row + 1], float).ravel()
     return scores[~np.isnan(scores)]
 
 

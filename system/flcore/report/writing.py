@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from joblib import Parallel, cpu_count, delayed
+from joblib import Parallel, delayed
 
 from flcore.errors import UsageError
 from flcore.files import replacing
+from flcore.machine import usable_cores
 from flcore.report import tables
 from flcore.report.comparison import Comparison
 from flcore.report.curves import styles
@@ -60,7 +61,7 @@ def _drawing(comparisons: Sequence[Comparison], drawing: Drawing, out: Path) -> 
         tasks.append(delayed(_draw)(comparison, drawing, looks, out / stem))
     tasks.append(delayed(_draw_overview)(comparisons, drawing, out / _OVERVIEW))
     # Starting a process takes about as long as drawing one comparison.
-    return Parallel(max(1, min(cpu_count(), len(comparisons) // 2)), return_as="generator")(tasks)
+    return Parallel(max(1, min(usable_cores(), len(comparisons) // 2)), return_as="generator")(tasks)
 
 
 def _draw(comparison: Comparison, drawing: Drawing, looks: dict[str, int], stem: Path) -> list[Path]:

@@ -147,7 +147,7 @@ class RayPool:
         self._busy: dict[Any, Cell] = {}
 
     def start(self, cell: Cell) -> None:
-        self._busy[self._task.remote(wire.pickled(cell.under(**self._seat)))] = cell
+        self._busy[self._task.remote(wire.pickled_with_modules(cell.under(**self._seat)))] = cell
 
     def wait(self) -> tuple[Cell, Outcome]:
         (ready,), _ = self._ray.wait(list(self._busy))
