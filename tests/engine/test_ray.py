@@ -42,5 +42,5 @@ def test_no_cluster_is_started_that_could_not_be_made_private(tmp_path, monkeypa
 
 def test_without_ray_the_install_line_is_given(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(flcore.UsageError, match="pip install ray$"):
+    with pytest.raises(flcore.UsageError, match=r"pip install ray$"):
         run(tmp_path, on_ray.experiments(tmp_path)["rough"], executor="ray")
