@@ -4,7 +4,7 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - python>=3.11
+  - python>=3.11.4
   - pytorch>=2.11
   - torchvision>=0.26
   - charset-normalizer

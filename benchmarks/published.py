@@ -26,6 +26,7 @@ def accuracies(name: str, folder: Path, rounds: int, results_dir: str | None) ->
         model="CNN",
         algorithm=name,
         global_rounds=rounds,
+        eval_gap=ROUNDS_AT_A_TIME,
         batch_size=10,
         local_learning_rate=0.005,
         goal="published",
@@ -41,6 +42,7 @@ def main() -> int:
         "folder", type=Path, help="what PFLlib's `generate_FashionMNIST.py noniid - dir` wrote"
     )
     parser.add_argument("-gr", type=int, default=40, help="the most rounds to run (default: 40)")
+    parser.add_argument("-algo", nargs="+", choices=PUBLISHED, default=list(PUBLISHED))
     parser.add_argument("--results-dir")
     arguments = parser.parse_args()
     folder = arguments.folder.resolve()
@@ -48,7 +50,8 @@ def main() -> int:
         parser.error(f"{folder} does not hold PFLlib's config.json, train/ and test/")
     print("| Method | Published | Rounds run | Best on test | Final | Gap |\n|---|---|---|---|---|---|")
     gaps = []
-    for name, published in PUBLISHED.items():
+    for name in arguments.algo:
+        published = PUBLISHED[name]
         earlier = chosen_folder(arguments.results_dir, "results") / f"{folder.name}_{name}_published_0.h5"
         first = flcore.load(earlier).config["global_rounds"] if earlier.exists() else ROUNDS_AT_A_TIME
         for rounds in [*range(first, arguments.gr, ROUNDS_AT_A_TIME), arguments.gr]:
