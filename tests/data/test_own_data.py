@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from flcore.data.columns import number_text
+from flcore.data.cells import number_text
 from flcore.data.text import EMPTY, tokenize
 from flcore.errors import UsageError
 
@@ -189,6 +189,7 @@ def test_the_vocabulary_is_the_commonest_training_words(flcore_data, raw, in_sto
     size = flags[1] if "--vocab-size" in flags else len(counts) + 2
     vocabulary = sorted(counts, key=lambda word: (-counts[word], word))[: size - 2]
     assert data.spec.vocab_size == size
+    assert data.preparation() == {"vocabulary": {word: id for id, word in enumerate(vocabulary, 2)}}
     assert ids == [
         [vocabulary.index(word) + 2 if word in vocabulary else 1 for word in words] for words in texts
     ]
@@ -293,3 +294,60 @@ def test_a_table_without_a_label_or_a_misspelt_data_set(flcore_data, raw):
     (raw / "train.csv").write_text("a,b\n1,2\n")
     with pytest.raises(UsageError, match=r"needs --label.*Did you mean AGNews"):
         flcore_data("AGNew", "--raw", raw)
+
+
+def test_a_site_is_one_client_however_it_is_spelt(flcore_data, raw, capsys):
+    sites = (
+        ["St Ann"] * 6 + ["ST  ANN ", "st ann"] * 2 + ["a", "A", "A"] * 4 + ["007", "7"] * 8 + ["Isle", "B"]
+    )
+    FRAME.assign(Site=sites).to_csv(raw / "t.csv", index=False)
+    flags = ["Mine", "--raw", raw, "--label", "ill", "--client", "site"]
+    assert flcore_data(*flags).client_names.tolist() == ["007", "7", "A", "St Ann"]
+    assert re.search(
+        r"(?s)too small \(2 samples\): B, Isle.*A \(12\), St Ann \(10\).*one class.*: 007, 7\n",
+        capsys.readouterr().out,
+    )
+    assert flcore_data(*flags, "--categorical", "site").num_clients == 7
+
+
+@pytest.mark.parametrize(
+    "style", ["%d.%m.%Y", "%m/%d/%y", "%Y-%m-%d", "%Y-%m-%d %H:%M:%S", "%d-%b-%y", "%B %d, %Y", "%d %b %Y"]
+)
+def test_dates_are_left_out_even_if_few(table, capsys, style):
+    days = pd.to_datetime(["2024-03-01", "2024-11-23"] * 20).strftime(style)
+    assert table(FRAME.assign(Seen=days).to_csv(index=False)).spec.shape == (4,)
+    assert "Left out as dates: Seen" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "is_used"),
+    [
+        ("Patient ID", 900 + np.arange(40) % 30, False),
+        ("Case No.", 900 + 7 * np.arange(40), False),
+        ("Ward ID", np.arange(40) % 3, True),
+        ("Body mass index", 20 + np.arange(40) / 4, True),
+    ],
+)
+def test_ids_are_told_from_measurements(table, name, values, is_used):
+    assert table(FRAME.assign(**{name: values}).to_csv(index=False)).spec.shape == (4 + is_used,)
+
+
+@pytest.mark.parametrize(("letters", "classes"), [("yYnN", 2), ("abcdefghijkA", 12)])
+def test_letters_keep_their_case_only_in_an_alphabet(table, letters, classes):
+    frame = FRAME.assign(Ill=np.resize(list(letters), 40))
+    assert table(frame.to_csv(index=False), "--partition", "iid").spec.num_classes == classes
+
+
+def test_columns_may_differ_in_their_decimal_mark(table, in_store_order):
+    frame = FRAME.assign(Dose=np.arange(40) % 4 + 0.5)
+    mixed = frame.assign(Dose=[f"{dose}".replace(".", ",") for dose in frame.Dose])
+    x = in_store_order(table(frame.to_csv(index=False)))[0]
+    np.testing.assert_equal(in_store_order(table(mixed.to_csv(index=False)))[0], x)
+    with pytest.raises(UsageError, match=r"column 'Cost'.*--decimal"):
+        table(mixed.assign(Cost=["1,250", "900"] * 20).to_csv(index=False))
+
+
+def test_text_beside_numbers_is_refused_with_the_flags_to_add(table):
+    with pytest.raises(UsageError, match=r"text together with numbers.*add --ignore Age --ignore City$"):
+        table(CSV, "--text", "note")
+    assert table(CSV, "--text", "note", "--ignore", "Age", "--ignore", "City").spec.kind == "text"

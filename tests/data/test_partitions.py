@@ -208,7 +208,7 @@ def test_overlapping_windows_never_straddle_splits(partitioned, overlap):
 def test_natural_clients_that_are_too_small_are_left_out_aloud(partitioned, capsys):
     samples = numbered_samples(36, columns={"site": np.repeat(["d", "c", "b", "a"], [20, 10, 5, 1])})
     assert partitioned(samples, client="Site").partition.names.tolist() == ["b", "c", "d"]
-    assert "Left out 1 clients" in capsys.readouterr().out
+    assert "Left out 1 of 4 clients as too small (1 samples): a" in capsys.readouterr().out
     assert partitioned(samples, client="site", clients=2).partition.names.tolist() == ["c", "d"]
     with pytest.raises(UsageError, match="--clients is 4, but the data has 3"):
         partitioned(samples, client="site", clients=4)

@@ -1,72 +1,68 @@
 """What a table's columns mean: numbers, categories, labels, or nothing that a model can use."""
 
 import re
-import unicodedata
 from collections.abc import Iterable, Sequence
-from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
+from flcore.data.cells import MISSING, NO_NUMBER, category_key, number_text, spelling
 from flcore.data.samples import Say, first_few
 from flcore.data.tables import Table
 from flcore.errors import UsageError
 
-MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "?"})
-NO_NUMBER = MISSING | {"none", "-", "--", "."}
 MOST_CATEGORIES = 100
 MOSTLY = 0.8
 """A column with this share of numbers is numeric, and its other cells are mistakes."""
 
-_NUMBER = r"[-+]?([1-9]\d{{0,2}}([{group} ']\d{{3}})+|\d+|(?=[{point}]\d))([{point}]\d*)?([eE][-+]?\d+)?"
-NUMBER = {
-    ".": re.compile(_NUMBER.format(point=".", group=","), re.ASCII),
-    ",": re.compile(_NUMBER.format(point=",", group="."), re.ASCII),
-}
-"""By decimal mark."""
+MOST_LETTERS_FOLDED = 10
+"""More classes than this, of one letter each, are an alphabet: `a` and `A` are then two."""
 
+Column = tuple[np.ndarray, dict[str, Any]]
+"""Numbers or category codes, with a description as in `Samples.features`."""
 
-def _tidy(cell: str) -> str:
-    return cell if cell.isascii() else unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-")
-
-
-def _bare(cell: str) -> str:
-    return _tidy(cell).strip("$€£¥% ")
-
-
-def number_text(cell: str, decimal: str) -> str | None:
-    """The cell as Python spells the number, or None if it is not one."""
-    bare = _bare(cell)
-    if not NUMBER[decimal].fullmatch(bare):
-        return None
-    return re.sub("[, ']", "", bare) if decimal == "." else re.sub("[. ']", "", bare).replace(",", ".")
+_DATE = re.compile(
+    r"(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/.])\d\d?\3(\d\d){1,2}"
+    r"|(\d\d?\.?[- ][^\W\d]{3,9}\.?|[^\W\d]{3,9}\.? \d\d?,?)[- ](\d\d){1,2})([T ]\d\d?:.*)?"
+)
+_CALLED_ID = re.compile(r"(?i:(^|[\W_])(id|mrn))$|[a-z](Id|ID)$")
+_CALLED_NUMBER = re.compile(r"(?i:(^|[\W_])(index|no|nr|number)\.?)$|^__index_level")
 
 
 def decimal_mark(table: Table, columns: Iterable[str]) -> str:
     """The mark that the table's numbers show it to use. `1,234` alone shows nothing, and is refused."""
     shown: set[str] = set()
     doubt: UsageError | None = None
-    for name in columns:
+    # Outside semicolon files, a point is in doubt only once some column has shown a decimal comma.
+    is_suspect = {name: table.separator == ";" or "," in "".join(table[name]) for name in columns}
+    for name in sorted(is_suspect, key=lambda name: not is_suspect[name]):
+        if not is_suspect[name] and "," not in shown:
+            break
         cells = table[name]
-        if table.separator != ";" and "," not in "".join(cells):
-            continue
         filled = [cell for cell in dict.fromkeys(cells) if cell.casefold() not in NO_NUMBER]
-        fitting = [
-            [mark for mark, number in NUMBER.items() if number.fullmatch(_bare(cell))] for cell in filled
-        ]
+        fitting = [[mark for mark in ".," if number_text(cell, mark)] for cell in filled]
         if sum(map(bool, fitting)) < MOSTLY * len(filled):
             continue
-        for cell, marks in zip(filled, fitting, strict=True):
-            if len(marks) == 1:
-                shown.update(marks)
-            elif marks and not doubt and ("," in cell or "." in cell):
-                cause = (
-                    f"{cell!r} could be a fraction or thousands. Say which with --decimal . or --decimal ,"
-                )
-                doubt = table.fault(cells.index(cell), name, cause)
-    if doubt and not shown:
+        own = {marks[0] for marks in fitting if len(marks) == 1}
+        shown |= own
+        open_cells = (
+            cell for cell, marks in zip(filled, fitting, strict=True) if marks and {*cell} & {*".,"}
+        )
+        if not (own or doubt) and (cell := next(open_cells, None)):
+            cause = f"{cell!r} could be a fraction or thousands. Say which with --decimal . or --decimal ,"
+            doubt = table.fault(cells.index(cell), name, cause)
+    if doubt and len(shown) != 1:
         raise doubt
     return "," if shown == {","} else "."
+
+
+def _own_mark(cells: Sequence[str], usual: str) -> str:
+    """Columns that were put together from several systems may differ in their decimal marks."""
+    filled, other = (
+        {cell for cell in set(cells) if cell.casefold() not in NO_NUMBER},
+        "," if usual == "." else ".",
+    )
+    return other if _all_numbers(filled, other) and not _all_numbers(filled, usual) else usual
 
 
 def _distinct(cells: Sequence[str]) -> tuple[list[str], np.ndarray]:
@@ -94,17 +90,21 @@ def numbers(table: Table, name: str, decimal: str) -> np.ndarray | None:
     )
 
 
-def categories(table: Table, name: str, decimal: str, say: Say) -> tuple[np.ndarray, list[str]]:
-    """Codes and their sorted names. Spellings that differ only in case, spacing or `.0` are one value."""
+def _all_numbers(cells: Iterable[str], decimal: str) -> bool:
+    return all(number_text(cell, decimal) for cell in set(cells))
+
+
+def categories(
+    table: Table, name: str, decimal: str | None, say: Say, keep_case: bool = False
+) -> tuple[np.ndarray, list[str]]:
+    """Codes and their sorted names. Spellings that differ only in case, spacing or `.0` are one value.
+
+    Without a decimal mark, numbers are words: `007` and `7` are two values.
+    """
     values, inverse = _distinct(table[name])
-    keys: list[Any] = [number_text(value, decimal) for value in values]
-    if None in keys:
-        spelt = [" ".join(_tidy(value).split()) for value in values]
-        # Single letters keep their case: as labels, `a` and `A` are usually two classes.
-        keys = [value if len(value) == 1 else value.casefold().rstrip(".") for value in spelt]
-    else:
-        keys = [Decimal(key) for key in keys]
-        spelt = [re.sub(r"\.0*$", "", f"{key:f}") for key in keys]
+    mark = decimal if decimal and _all_numbers(values, decimal) else None
+    keys: list[Any] = values if keep_case else [category_key(value, mark) for value in values]
+    spelt = [re.sub(r"\.0*$", "", f"{key:f}") for key in keys] if mark else list(map(spelling, values))
     names: dict[Any, str] = {}
     for commonest in np.argsort(-np.bincount(inverse), kind="stable"):
         names.setdefault(keys[commonest], spelt[commonest])
@@ -131,7 +131,9 @@ def labels(table: Table, name: str, decimal: str, say: Say, any_value: bool) -> 
         row = int(odd.argmax())
         cause = f"{table[name][row]!r} is not a class number. Correct the row, or give --categorical."
         raise table.fault(row, name, cause)
-    codes, classes = categories(table, name, decimal, say)
+    letters = {cell.casefold() for cell in table[name]}
+    is_alphabet = len(letters) > MOST_LETTERS_FOLDED and all(len(letter) == 1 for letter in letters)
+    codes, classes = categories(table, name, decimal, say, keep_case=is_alphabet)
     if len(classes) < 2 or len(classes) > max(MOST_CATEGORIES, len(codes) / 2):
         raise UsageError(
             f"{table.places[0][0]}: column {name!r} has {len(classes):,} different values "
@@ -140,40 +142,66 @@ def labels(table: Table, name: str, decimal: str, say: Say, any_value: bool) -> 
     return codes, classes
 
 
-def _is_row_number(name: str, values: np.ndarray) -> bool:
-    called_id = re.search(r"(?i:(^|[\W_])(id|index))$|[a-z](Id|ID)$|^__index_level", name)
+def clients(table: Table, name: str, say: Say, as_written: bool) -> np.ndarray:
+    """The name of each row's client."""
+    require_filled(table, name, frozenset({""}), "client")
+    if as_written:
+        return np.array(table[name])
+    codes, names = categories(table, name, None, say)
+    return np.array(names)[codes]
+
+
+def _is_identifier(name: str, values: np.ndarray) -> bool:
+    known = values[np.isfinite(values)]
+    distinct = len(np.unique(known))
     counts_up = len(values) > 20 and values[0] in (0, 1) and (np.diff(values) == 1).all()
-    return bool(counts_up or (called_id and len(np.unique(values)) == len(values)))
+    # A patient's id comes again with each visit. A measurement such as "Cell number" repeats too.
+    is_named_one = (_CALLED_ID.search(name) and distinct > min(MOST_CATEGORIES, len(known) / 2)) or (
+        _CALLED_NUMBER.search(name) and distinct == len(known)
+    )
+    return bool(counts_up or (is_named_one and (known == np.round(known)).all()))
 
 
-def features(
+def _are_dates(values: Sequence[str]) -> bool:
+    filled = [value for value in values if value.casefold() not in NO_NUMBER]
+    return sum(bool(_DATE.fullmatch(value)) for value in filled) > MOSTLY * len(filled)
+
+
+def usable(
     table: Table, names: Sequence[str], categorical: Sequence[str], decimal: str, say: Say
-) -> tuple[np.ndarray, list[dict[str, Any]]]:
-    """One column of numbers or category codes for each usable feature, and their descriptions."""
-    columns, described = [], []
+) -> list[Column]:
+    """Those of the named columns that a model can use."""
+    found = []
     report: dict[str, list[str]] = {}
     for name in names:
-        values = None if name in categorical else numbers(table, name, decimal)
+        mark = _own_mark(table[name], decimal)
+        values = None if name in categorical else numbers(table, name, mark)
         feature: dict[str, Any] = {"name": name}
+        if values is not None or _all_numbers(table[name], mark):
+            feature["decimal"] = mark
         if values is None:
-            values, feature["categories"] = categories(table, name, decimal, say)
+            values, feature["categories"] = categories(table, name, mark, say)
         distinct = len(np.unique(values))
         if distinct == 1:
             verdict = "Left out, as they never vary"
         elif "categories" not in feature:
-            verdict = "Left out as row numbers" if _is_row_number(name, values) else "Numbers"
-        elif name in categorical or distinct <= min(MOST_CATEGORIES, max(10, len(values) / 2)):
+            verdict = "Left out as ids or row numbers" if _is_identifier(name, values) else "Numbers"
+        elif name in categorical:
+            verdict = "Categories"
+        elif _are_dates(feature["categories"]):
+            verdict = "Left out as dates"
+        elif distinct <= min(MOST_CATEGORIES, max(10, len(values) / 2)):
             verdict = "Categories"
         else:
-            verdict = "Left out for having too many different values (see --categorical and --text)"
+            verdict = "Left out for having too many different values (see --categorical)"
         report.setdefault(verdict, []).append(name)
         if verdict in ("Numbers", "Categories"):
-            columns.append(values)
-            described.append(feature)
+            found.append((values, feature))
     for verdict, listed in sorted(report.items()):
         say(f"{verdict}: {first_few(listed)}")
-    if not columns:
-        raise UsageError(
-            f"{table.places[0][0]} has no column of numbers or categories. Name a column of text with --text."
-        )
-    return np.column_stack(columns).astype(np.float64), described
+    return found
+
+
+def features(found: list[Column]) -> tuple[np.ndarray, list[dict[str, Any]]]:
+    """The columns side by side, and their descriptions."""
+    return np.column_stack([values for values, _ in found]).astype(np.float64), [each for _, each in found]

@@ -13,6 +13,7 @@ from flcore.data.bundle import Bundle
 from flcore.data.samples import narrowed, padded
 from flcore.data.settings import Settings, flag
 from flcore.data.spec import PADDING
+from flcore.data.store import words_of
 from flcore.errors import UsageError
 
 UNKNOWN = 1
@@ -74,6 +75,43 @@ def fit_table(x: np.ndarray, features: list[dict[str, Any]]) -> Fitted:
     return Fitted(arrays | _moments(x[:, numeric], axis=(0,)), {"shape": [len(numeric) + len(indicators)]})
 
 
+def encode_table(x: np.ndarray, fitted: dict[str, np.ndarray]) -> np.ndarray:
+    columns, codes = fitted["indicators"].T
+    marked = x[:, columns.astype(np.int64)]
+    indicators = (marked == codes) | (np.isnan(marked) & np.isnan(codes))
+    numbers = np.nan_to_num((x[:, fitted["numeric"]] - fitted["mean"]) / fitted["deviation"])
+    return np.hstack([numbers, indicators]).astype(np.float32)
+
+
+def described_inputs(
+    features: list[dict[str, Any]], fitted: Bundle | dict[str, np.ndarray]
+) -> list[dict[str, Any]]:
+    """What `fit_table` has found, with one entry for each input of a model. `equals` None marks a gap."""
+
+    def source(column: int) -> dict[str, Any]:
+        feature = features[column]
+        return {"column": feature["name"]} | ({"decimal": feature["decimal"]} if "decimal" in feature else {})
+
+    moments = zip(fitted["numeric"], fitted["mean"][0], fitted["deviation"][0], strict=True)
+    inputs = [source(column) | {"mean": mean, "deviation": deviation} for column, mean, deviation in moments]
+    for column, code in fitted["indicators"]:
+        value = None if np.isnan(code) else features[int(column)]["categories"][int(code)]
+        inputs.append(source(int(column)) | {"equals": value})
+    return inputs
+
+
+def described(store: Bundle, partition: Bundle) -> dict[str, Any]:
+    """What someone needs to prepare new samples as `sample_reader` does, as JSON holds it."""
+    if "vocabulary" in partition:
+        words = words_of(store)
+        return {
+            "vocabulary": {words[own - 1]: id for id, own in enumerate(partition["vocabulary"], FIRST_WORD)}
+        }
+    if "numeric" in partition:
+        return {"inputs": described_inputs(store.meta["features"], partition)}
+    return {name: partition[name][0].tolist() for name in ("mean", "deviation") if name in partition}
+
+
 def sample_reader(store: Bundle, partition: Bundle) -> Callable[[np.ndarray], np.ndarray]:
     """The function from rows of the store to samples as a model takes them."""
     if "tokens" in store:
@@ -81,20 +119,11 @@ def sample_reader(store: Bundle, partition: Bundle) -> Callable[[np.ndarray], np
     x = store["x"]
     if "mean" not in partition:
         return lambda rows: x.take(rows, axis=0)
+    if "numeric" in partition:
+        fitted = {name: partition[name] for name in ("numeric", "indicators", "mean", "deviation")}
+        return lambda rows: encode_table(x[rows], fitted)
     mean, deviation = partition["mean"], partition["deviation"]
-    if "numeric" not in partition:
-        return lambda rows: ((x[rows] - mean) / deviation).astype(np.float32)
-    numeric, (columns, codes) = partition["numeric"], partition["indicators"].T
-
-    def read_table(rows: np.ndarray) -> np.ndarray:
-        cells = x[rows]
-        marked = cells[:, columns.astype(np.int64)]
-        indicators = (marked == codes) | (np.isnan(marked) & np.isnan(codes))
-        return np.hstack([np.nan_to_num((cells[:, numeric] - mean) / deviation), indicators]).astype(
-            np.float32
-        )
-
-    return read_table
+    return lambda rows: ((x[rows] - mean) / deviation).astype(np.float32)
 
 
 def _text_reader(store: Bundle, partition: Bundle) -> Callable[[np.ndarray], np.ndarray]:

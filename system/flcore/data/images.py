@@ -1,6 +1,5 @@
 """Decoding image files, on all cores and a bounded number at a time."""
 
-import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from flcore.data.raw import progress_bar, reading
+from flcore.machine import usable_cores
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -47,7 +47,7 @@ def decoded(paths: Sequence[Path], shape: Shape) -> Iterator[np.ndarray]:
                 images[place] = pixels(image, shape)
         return images
 
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = usable_cores()
     step = max(cores * FILES_PER_TASK, CHUNK_BYTES // int(np.prod(shape)))
     with ThreadPoolExecutor(cores) as pool, progress_bar() as bar:
         task = bar.add_task("Decoding images", total=len(paths))

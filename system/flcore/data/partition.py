@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from flcore.data.bundle import Bundle
+from flcore.data.cells import column_key
 from flcore.data.samples import SPLITS, Say, first_few, narrowed, offsets_of
 from flcore.data.schemes import SCHEMES, Deal, apportion, by_class, shuffled_by, stratified_order, top_up
 from flcore.data.settings import Settings
 from flcore.data.splitting import TEST, TRAIN, VALIDATION, held_out, split_keys, straddling
-from flcore.data.tables import column_key
 from flcore.errors import UsageError
 from flcore.names import unknown_name
 
@@ -75,17 +75,31 @@ def make_partition(store: Bundle, settings: Settings, say: Say) -> Partition:
     keep = ~straddling(rows, groups, split, overlap)
     if not keep.all():
         say(f"Left out {np.count_nonzero(~keep):,} windows that overlap a window of another split.")
-    usable = _usable_clients(owner[keep], split[keep], int(owner.max()) + 1, settings, say)
+    usable = _usable_clients(owner[keep], split[keep], int(owner.max()) + 1, names, settings, say)
     keep &= usable[owner]
     cells = (np.cumsum(usable) - 1)[owner[keep]] * len(SPLITS) + split[keep]
     if lost := np.setdiff1d(store["y"], labels[keep]).tolist():
         listed = first_few([repr(store.meta["classes"][label]) for label in lost], 5)
         say(f"{len(lost)} of the classes have no sample in this partition: {listed}")
+    if names is not None:
+        _introduce(names, owner[keep], labels[keep], say)
     return Partition(
         narrowed(rows[keep][shuffled_by(cells, rng)]),
         offsets_of(np.bincount(cells, minlength=int(usable.sum()) * len(SPLITS))),
         None if names is None else names[usable],
     )
+
+
+def _introduce(names: np.ndarray, owner: np.ndarray, labels: np.ndarray, say: Say) -> None:
+    held, first, sizes = np.unique(owner, return_index=True, return_counts=True)
+    say(
+        f"Clients: {first_few([f'{name} ({size:,})' for name, size in zip(names[held], sizes, strict=True)])}"
+    )
+    is_mixed = np.bincount(owner, labels != labels[first][np.searchsorted(held, owner)])[held] > 0
+    if not is_mixed.all():
+        say(
+            f"With one class only, so that accuracy says little: {first_few(names[held[~is_mixed]].tolist())}"
+        )
 
 
 def _chosen_rows(labels: np.ndarray, settings: Settings, rng: np.random.Generator) -> np.ndarray:
@@ -169,7 +183,7 @@ def _following(
 
 
 def _usable_clients(
-    owner: np.ndarray, split: np.ndarray, clients: int, settings: Settings, say: Say
+    owner: np.ndarray, split: np.ndarray, clients: int, names: np.ndarray | None, settings: Settings, say: Say
 ) -> np.ndarray:
     """Natural clients cannot be topped up: the ones that are too small are left out."""
     sizes = np.bincount(owner, minlength=clients)
@@ -186,7 +200,9 @@ def _usable_clients(
         )
         raise UsageError(f"None of the {clients:,} clients has enough samples to train and test. {remedy}.")
     if not usable.all():
-        say(f"Left out {(~usable).sum():,} clients that are too small ({sizes[~usable].sum():,} samples).")
+        which = "." if names is None else f": {first_few(names[~usable].tolist())}"
+        small = sizes[~usable]
+        say(f"Left out {len(small):,} of {clients:,} clients as too small ({small.sum():,} samples){which}")
     wanted = settings.clients or int(usable.sum())
     if wanted > usable.sum():
         raise UsageError(f"--clients is {wanted:,}, but the data has {usable.sum():,} usable clients.")

@@ -60,6 +60,15 @@ class PreparedData(ABC):
     def client_names(self) -> np.ndarray | None:
         return None
 
+    def classes_of(self, client: int) -> list[str]:
+        """In the order of that client's labels, which a concept shift changes."""
+        labels = self._as_seen_by(client, np.arange(self.spec.num_classes))
+        return [self.classes[place] for place in np.argsort(labels)]
+
+    def preparation(self) -> dict[str, Any]:
+        """What was learnt from the training samples in order to prepare all of them."""
+        return {}
+
     @abstractmethod
     def sizes(self, split: Split) -> np.ndarray: ...
 

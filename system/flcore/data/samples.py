@@ -94,7 +94,8 @@ class Samples:
     standardize: bool = False
     """Centre and scale each channel by the statistics of a partition's training samples."""
     features: Sequence[dict[str, Any]] = ()
-    """For tables: each column's `name` and, if it holds codes and not numbers, its `categories`."""
+    """For tables: each column's `name`, its `categories` if it holds codes, and the `decimal` mark if its
+    cells were numbers."""
     client_column: str | None = None
     """The one of `columns` that gives the natural clients."""
     keep_split: bool = False

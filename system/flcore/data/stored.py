@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from flcore.data.bundle import Bundle, seal
-from flcore.data.encoders import fit, sample_reader
+from flcore.data.encoders import described, fit, sample_reader
 from flcore.data.overlap import Overlap
 from flcore.data.partition import Partition
 from flcore.data.prepared import PreparedData, spec_of
@@ -67,6 +67,9 @@ class StoredData(PreparedData):
     @property
     def client_names(self) -> np.ndarray | None:
         return self.partition.names
+
+    def preparation(self) -> dict[str, Any]:
+        return described(self._mapped.store, self._bundle())
 
     def sizes(self, split: Split) -> np.ndarray:
         return self.partition.sizes(SPLITS.index(split))

@@ -2,7 +2,6 @@
 
 import csv
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
@@ -11,13 +10,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from flcore.data.cells import SEPARATORS, column_key
 from flcore.data.raw import read_text, reading
 from flcore.errors import UsageError
-from flcore.names import fold, unknown_name
+from flcore.names import unknown_name
 
 TABLE_PATTERNS = ("*.csv", "*.tsv", "*.xlsx", "*.parquet")
-SEPARATORS = "\t;,|"
-"""In order of preference, for a file that two of them divide equally well."""
 ROWS_INSPECTED = 100
 LONGEST_CELL = 2**31 - 1
 TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
@@ -129,10 +127,6 @@ def _delimited_records(path: Path) -> tuple[str, Records]:
     with suppress(UsageError):
         return separator, iter(list(records(separator, strict=True)))
     return separator, records(separator, quoting=csv.QUOTE_NONE)
-
-
-def column_key(name: str) -> str:
-    return fold("".join(unicodedata.normalize("NFKC", name).split()))
 
 
 @dataclass(frozen=True)

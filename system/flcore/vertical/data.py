@@ -6,12 +6,11 @@ import hashlib
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from flcore.data import encoders
-from flcore.data.bundle import Bundle
 from flcore.data.settings import DEFAULT_TRAIN_SHARE
 from flcore.data.spec import DataSpec, Split
 from flcore.data.splitting import held_out
@@ -77,7 +76,7 @@ class Holding(NamedTuple):
 
     x: np.ndarray
     features: list[dict[str, Any]] | None = None
-    """A table's columns, as `columns.features` describes them. Without any, `x` is used as it is."""
+    """A table's columns, as `columns.usable` describes them. Without any, `x` is used as it is."""
 
 
 class Divided(NamedTuple):
@@ -142,19 +141,5 @@ class Rows:
             flat = x.reshape(len(x), -1)
             return {split: flat[which] for split, which in rows.items()}, {"shape": x.shape[1:]} | self.pixels
         fitted = encoders.fit_table(x[rows["train"]], features).arrays
-        read = encoders.sample_reader(cast(Bundle, {"x": x}), cast(Bundle, fitted))
-        return {split: read(which) for split, which in rows.items()}, {"inputs": _described(features, fitted)}
-
-
-def _described(features: list[dict[str, Any]], fitted: dict[str, np.ndarray]) -> list[dict[str, Any]]:
-    inputs = [
-        {"column": features[column]["name"], "mean": mean, "deviation": deviation}
-        for column, mean, deviation in zip(
-            fitted["numeric"], fitted["mean"][0], fitted["deviation"][0], strict=True
-        )
-    ]
-    for column, code in fitted["indicators"]:
-        feature = features[int(column)]
-        value = None if np.isnan(code) else feature["categories"][int(code)]
-        inputs.append({"column": feature["name"], "equals": value})
-    return inputs
+        prepared = {split: encoders.encode_table(x[which], fitted) for split, which in rows.items()}
+        return prepared, {"inputs": encoders.described_inputs(features, fitted)}

@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from flcore.data import columns
+from flcore.data.cells import MISSING, NO_NUMBER, column_key
 from flcore.data.samples import Say, first_few
-from flcore.data.tables import Table, column_key, read_table
+from flcore.data.tables import Table, read_table
 from flcore.errors import UsageError
 from flcore.names import unknown_name
 from flcore.vertical.data import Holding, Rows
@@ -116,27 +117,19 @@ def _holding(party: int, share: Share, categorical: set[str], decimal: str, say:
     # Sorted, so that the order of the columns does not matter.
     table, names = share[0], sorted(share[1], key=column_key)
     forced = [name for name in names if column_key(name) in categorical]
-
-    def tell(text: str) -> None:
-        say(f"Party {party}. {text.replace(' and --text', '')}")
-
-    try:
-        return Holding(*columns.features(table, names, forced, decimal, tell))
-    except UsageError as error:
-        if not str(error).endswith("--text."):
-            raise
+    found = columns.usable(table, names, forced, decimal, lambda text: say(f"Party {party}. {text}"))
+    if not found:
         raise UsageError(
             f"Party {party} has no usable column among {first_few(names)}. Give it one that holds numbers "
             "or categories, or name one with --categorical."
-        ) from None
+        )
+    return Holding(*columns.features(found))
 
 
 def _labels(
     table: Table, name: str, decimal: str, task: str, is_categorical: bool, say: Say
 ) -> tuple[np.ndarray, list[str] | None]:
-    columns.require_filled(
-        table, name, columns.NO_NUMBER if task == "regression" else columns.MISSING, "label"
-    )
+    columns.require_filled(table, name, NO_NUMBER if task == "regression" else MISSING, "label")
     if task == "regression":
         values = columns.numbers(table, name, decimal)
         if values is None or values.min() == values.max():
@@ -154,7 +147,7 @@ def _labels(
 
 
 def _row_of_id(table: Table, column: str) -> dict[str, int]:
-    columns.require_filled(table, column, columns.MISSING - {"na"}, "id")  # NA is a country's code, too.
+    columns.require_filled(table, column, MISSING - {"na"}, "id")  # NA is a country's code, too.
     rows: dict[str, int] = {}
     for row, cell in enumerate(table[column]):
         if rows.setdefault(cell, row) != row:

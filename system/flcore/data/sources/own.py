@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,13 +13,14 @@ import numpy as np
 
 from flcore.data import columns
 from flcore.data.arrays import checked_labels, checked_samples, is_text
+from flcore.data.cells import column_key
 from flcore.data.images import Shape, decoded
 from flcore.data.raw import Raw, reading
 from flcore.data.samples import Samples, Texts, first_few, numbered
 from flcore.data.settings import flag
 from flcore.data.sources.leaf import own_leaf
 from flcore.data.sources.registry import DATASETS, Source
-from flcore.data.tables import TABLE_PATTERNS, column_key, read_table
+from flcore.data.tables import TABLE_PATTERNS, Table, read_table
 from flcore.data.text import tokenize
 from flcore.errors import UsageError
 from flcore.names import unknown_name
@@ -107,19 +109,19 @@ def _tables(paths: list[Path], layout: Layout, raw: Raw) -> Samples:
         raise UsageError(f"Column {twice[0]!r} is named twice among --label, --client, --text and --ignore.")
     # Sorted, so that the order of the columns in the file does not matter.
     others = sorted((name for name in table.names if name not in roles), key=column_key)
-    decimal = layout.decimal or columns.decimal_mark(table, [] if texts else others)
+    decimal = layout.decimal or columns.decimal_mark(table, others)
     y, classes = columns.labels(table, label, decimal, raw.say, any_value=label in categorical)
     raw.say(f"Classes: {first_few(classes)}")
     if texts:
-        if others:
-            raw.say(f"Left out, since a sample is its --text alone: {first_few(others)}")
-        samples = Samples(
-            tokenize([" ".join(cells) for cells in zip(*map(table.__getitem__, texts), strict=True)]),
-            y,
-            classes,
-        )
+        _refuse_features_beside_text(table, others, categorical, decimal, raw)
+        joined = [" ".join(cells) for cells in zip(*map(table.__getitem__, texts), strict=True)]
+        samples = Samples(tokenize(joined), y, classes)
     else:
-        x, features = columns.features(table, others, categorical, decimal, raw.say)
+        if not (found := columns.usable(table, others, categorical, decimal, raw.say)):
+            raise UsageError(
+                f"{paths[0]} has no column of numbers or categories. Name a column of text with --text."
+            )
+        x, features = columns.features(found)
         samples = Samples(x, y, classes, features=features)
 
     stems = {path: path.name.split(".")[0] for path in paths}
@@ -127,10 +129,24 @@ def _tables(paths: list[Path], layout: Layout, raw: Raw) -> Samples:
     if by_file:
         samples.columns, samples.client_column = {"file": np.array(files)}, "file"
     elif client:
-        columns.require_filled(table, client[0], frozenset({""}), "client")
-        # Identifiers are taken as written: `007` and `7` may be two clients.
-        samples.columns, samples.client_column = {client[0]: np.array(table[client[0]])}, client[0]
+        names = columns.clients(table, client[0], raw.say, as_written=client[0] in categorical)
+        samples.columns, samples.client_column = {client[0]: names}, client[0]
     return _with_split(samples, [name.lower() for name in files])
+
+
+def _refuse_features_beside_text(
+    table: Table, others: list[str], categorical: list[str], decimal: str, raw: Raw
+) -> None:
+    if names := [
+        each["name"] for _, each in columns.usable(table, others, categorical, decimal, lambda text: None)
+    ]:
+        raise UsageError(
+            f"No model takes text together with numbers or categories, as in {first_few(names)}. "
+            "To use those, leave out --text. To read them as words, give each as another --text. "
+            f"To use the text alone, add {shlex.join(word for name in names for word in ('--ignore', name))}"
+        )
+    if others:
+        raw.say(f"Left out, since a sample is its --text alone: {first_few(others)}")
 
 
 def _image_folders(paths: list[Path], side: int | None, raw: Raw) -> Samples:
