@@ -55,5 +55,5 @@ def test_a_backbone_that_cannot_be_had_is_explained(hub, name, message):
 
 def test_without_timm_the_message_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "timm", None)
-    with pytest.raises(UsageError, match="timm:resnet18 needs timm.*pip install '?timm"):
+    with pytest.raises(UsageError, match=r"timm:resnet18 needs timm.*pip install '?timm"):
         find_architecture("timm:resnet18")
