@@ -7,6 +7,7 @@ from flcore.errors import DivergedError, RunError, UsageError
 
 if TYPE_CHECKING:
     from flcore.experiment import run
+    from flcore.exporting import export
     from flcore.report.making import make_report
     from flcore.results.result import Result, load
     from flcore.sweep.running import run_sweep
@@ -18,6 +19,7 @@ __all__ = [
     "Result",
     "RunError",
     "UsageError",
+    "export",
     "load",
     "make_report",
     "run",
@@ -27,6 +29,7 @@ __all__ = [
 
 _HOMES = {
     "run": "flcore.experiment",
+    "export": "flcore.exporting",
     "load": "flcore.results.result",
     "Result": "flcore.results.result",
     "run_sweep": "flcore.sweep.running",

@@ -63,7 +63,7 @@ def run_packed(layer: nn.LSTM, inputs: Tensor, sizes: Sequence[int], rows: Tenso
 
 def run_padded(layer: nn.LSTM, inputs: Tensor) -> Tensor:
     """`layer(inputs)[0]` for a batch-first input, but differentiable in evaluation mode on cuDNN too."""
-    zeros = inputs.new_zeros(1, len(inputs), layer.hidden_size)
+    zeros = inputs.new_zeros(1, inputs.shape[0], layer.hidden_size)
     outputs, _, _ = torch.lstm(
         inputs,
         (zeros, zeros),

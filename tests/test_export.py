@@ -1,0 +1,188 @@
+import csv
+import json
+import runpy
+import subprocess
+import sys
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.metrics import log_loss
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+
+import flcore
+from flcore.cli import main
+from flcore.data import cells, open_dataset
+from tests import toys
+from tests.comparing import run
+
+RNG = np.random.default_rng(0)
+SITES = np.repeat(["North", "Süd", "Harbour", "Hospice", "Island"], [70, 70, 60, 12, 1])
+ROWS = len(SITES)
+CLEAN = pd.DataFrame(
+    {
+        "Site": SITES,
+        "Age": RNG.integers(20, 90, ROWS),
+        "Lactate": np.where(RNG.random(ROWS) < 0.2, np.nan, RNG.gamma(4, 0.5, ROWS).round(2)),
+        "Grade": RNG.choice([0.5, 1, 2], ROWS),
+        "Sex": RNG.choice(["f", "m"], ROWS),
+    }
+)
+CLEAN["Outcome"] = np.where(((CLEAN.Age > 55) != (SITES == "Harbour")) | (SITES == "Hospice"), "ill", "well")
+MESSY = CLEAN.assign(
+    Site=[[name, name, name.upper(), f" {name} "][row % 4] for row, name in enumerate(SITES)],
+    Sex=[sex.upper() if row % 3 else sex for row, sex in enumerate(CLEAN.Sex)],
+    PatientID=5000 + RNG.permutation(ROWS) % 180,
+    Admitted=[f"{day:02}.03.2024" for day in RNG.integers(1, 20, ROWS)],
+)
+WITHOUT_FLCORE = (
+    "import os, runpy, sys; sys.modules['flcore'] = None; del sys.argv[0]; "
+    "sys.path[0] = os.path.dirname(sys.argv[0]); runpy.run_path(sys.argv[0], run_name='__main__')"
+)
+
+
+def saved(frame, path):
+    text = frame.to_csv(sep=";", decimal=",", index=False, lineterminator="\n")
+    path.write_text("Admissions\n\n" + text.replace("\n", "\n;;\n", 2), encoding="utf-8-sig", newline="\r\n")
+    return path
+
+
+def partition(folder, *more):
+    flags = ["--label", "outcome", "--client", "site", "--categorical", "grade", "--validation-share", "0.3"]
+    raw = saved(MESSY, folder / "export.csv")
+    assert main(["data", "Wards", "--raw", str(raw), "--data-dir", str(folder), *flags, *more]) == 0
+    return {"dataset": "Wards", "data_dir": folder, "model": "MLR", "executor": "serial", "device": "cpu"}
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wards")
+    flags = partition(folder) | {"global_rounds": 6, "local_learning_rate": 0.5}
+    return {method: run(folder, flags, algorithm=method) for method in ("FedAvg", "Local")}
+
+
+@pytest.fixture(scope="module")
+def exported(results, tmp_path_factory):
+    return flcore.export(results["Local"].path, "harbour ", tmp_path_factory.mktemp("export") / "harbour")
+
+
+@pytest.fixture
+def script(exported, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cells", cells)
+    return runpy.run_path(str(exported / "predict.py"))
+
+
+def test_the_worst_site_is_found_by_name(results):
+    validation = pd.DataFrame(
+        {name: each.clients.set_index("name").val_acc for name, each in results.items()}
+    )
+    assert list(validation.index) == ["Harbour", "Hospice", "North", "Süd"]
+    assert (validation["FedAvg"].idxmin(), validation.min().idxmax()) == ("Harbour", "Local")
+    sizes = results["Local"].clients.filter(like="_samples").sum(axis=1)
+    assert list(sizes) == [60, 12, 70, 70]
+    with pytest.raises(flcore.UsageError, match="Did you mean Harbour"):
+        results["Local"].weights("Harbor")
+
+
+def test_raw_rows_get_the_scored_predictions_without_flcore(results, exported, tmp_path):
+    result = results["Local"]
+    rows = open_dataset("Wards", result.path.parent, print).partition.rows
+    train, test = CLEAN.iloc[np.concatenate([rows(site, 0) for site in range(4)])], CLEAN.iloc[rows(0, 2)]
+    new = saved(MESSY.loc[test.index].drop(columns="Outcome").iloc[:, ::-1], tmp_path / "new.csv")
+    printed = subprocess.check_output([sys.executable, "-c", WITHOUT_FLCORE, exported / "predict.py", new])
+    answers = pd.DataFrame(csv.DictReader(printed.decode(errors="replace").splitlines()))
+    shares = answers[["p(ill)", "p(well)"]].astype(float)
+
+    numbers = StandardScaler().fit(train[["Age", "Lactate"]]).transform(test[["Age", "Lactate"]])
+    marks = OneHotEncoder().fit(train[["Grade", "Sex"]]).transform(test[["Grade", "Sex"]]).toarray()
+    x = torch.tensor(np.column_stack([np.nan_to_num(numbers), test.Lactate.isna(), marks])).float()
+    weights = result.weights("Harbour")
+    np.testing.assert_allclose(
+        shares, (x @ weights["head.weight"].T + weights["head.bias"]).softmax(1), atol=2e-6
+    )
+    scored = result.clients.set_index("name").loc["Harbour"]
+    assert np.mean(answers.predicted.to_numpy() == test.Outcome.to_numpy()) == pytest.approx(scored.test_acc)
+    assert log_loss(test.Outcome, shares["p(well)"]) == pytest.approx(scored.test_loss, abs=1e-4)
+
+
+def test_a_frame_scores_as_its_text_does(script):
+    text = [{"age": "61", "LACTATE": "1,25", "Grade": "1,0", "Sex": " F"}]
+    text.append(text[0] | {"LACTATE": "n/a", "Grade": "0,5"})
+    frame = pd.DataFrame({"Age": 61, "Lactate": [1.25, None], "Grade": [1, 0.5], "Sex": "f"})
+    assert script["probabilities"](frame.to_dict("records")).equal(script["probabilities"](text))
+    with pytest.warns(UserWarning, match="'x' in column 'Sex'"):
+        script["probabilities"]([text[0] | {"Sex": "x"}])
+    with pytest.warns(UserWarning, match="model of 'Harbour', and some rows are from 'North'"):
+        script["probabilities"]([text[0] | {"Site": "North"}])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"Age;Grade;Sex\n61;1;f", "no column 'Lactate'"),
+        (b"Age;Lactate;Grade;Sex\n\n61;high;1;f", "Row 3, column 'Lactate': 'high' is no number"),
+        (b"Age;Lactate;Grade;Sex\n61;1;f", "Row 2 has 3 cells"),
+        (b"Age;Lactate;Grade;Sex\n61;1;1;\xe9", "--encoding"),
+    ],
+)
+def test_bad_new_rows_are_named(script, tmp_path, monkeypatch, capsys, content, message):
+    (tmp_path / "new.csv").write_bytes(content)
+    monkeypatch.setattr(sys, "argv", ["predict.py", str(tmp_path / "new.csv")])
+    with pytest.raises(SystemExit):
+        script["main"]()
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "kind", "model"),
+    [
+        ("FedAvg", "image", "CNN"),
+        ("FedProto", "vector", toys.tiny_with_batch_norm),
+        ("kNN-Per", "vector", toys.Tiny),
+        ("FedPer", "vector", lambda: torch.nn.Sequential(torch.nn.Linear(5, 4), torch.nn.Linear(4, 3))),
+        ("FedROD", "text", "LSTM"),
+    ],
+)
+def test_any_predictor_takes_any_batch(tmp_path, algorithm, kind, model):
+    own = {"dataset": toys.clients(kind), "model": model}
+    flags = {"global_rounds": 2, "feature_dim": 4, "executor": "serial", "device": "cpu"}
+    result = run(tmp_path, own | flags, algorithm=algorithm)
+    module = torch.export.load(flcore.export(result, 1, tmp_path / "out", **own) / "model.pt2").module()
+    x, y = map(torch.from_numpy, own["dataset"][1]["test"])
+    for logits in (torch.cat([module(one[None]) for one in x]), module(torch.cat([x] * 6))[: len(x)]):
+        loss = torch.nn.functional.cross_entropy(logits, y)
+        assert float(loss) == pytest.approx(result.clients.test_loss[1], rel=1e-4)
+
+
+def test_other_code_or_an_existing_folder_is_refused(tmp_path):
+    own = {"dataset": toys.clients(), "model": toys.Tiny}
+    result = run(tmp_path, own, global_rounds=1, executor="serial", device="cpu")
+
+    def edited():
+        model = toys.Tiny()
+        model.base[2] = torch.nn.ReLU()
+        return model
+
+    for folder, settings, message in [
+        (tmp_path, own, "exists already"),
+        (tmp_path / "out", {}, "Pass any `plugin`, `model` or `dataset`"),
+        (tmp_path / "out", own | {"model": edited}, "the run recorded"),
+        (tmp_path / "out", own | {"dataset": toys.clients(seed=1)}, "no longer the partition"),
+    ]:
+        with pytest.raises(flcore.UsageError, match=message):
+            flcore.export(result, 0, folder, **settings)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_result_file_cannot_name_code_to_run(tmp_path):
+    result = run(tmp_path, partition(tmp_path, "--concept-shift"), global_rounds=0)
+    (tmp_path / "plugin.py").write_text("raise SystemExit")
+    with h5py.File(result.path, "r+") as file:
+        of_training = {"profiles": "gone.csv", "dp_epsilon": 5, "dp_noise": 1.2}
+        file.attrs["config"] = json.dumps(
+            result.config | of_training | {"plugin": [str(tmp_path / "plugin.py")]}
+        )
+    about = json.loads((flcore.export(result.path, "North", tmp_path / "out") / "model.json").read_text())
+    assert about["classes"] == ["well", "ill"]  # As this site numbers them under the shift.
