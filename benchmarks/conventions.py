@@ -47,14 +47,14 @@ def compare(seed: int, folder: Path) -> list[tuple[str, float, float]]:
     shared = run(global_rounds=20, eval_gap=20)
     last = shared.history.iloc[-1]
     rows = [
-        ("Batch-norm statistics: local, averaged", local["rs_test_acc"], last["rs_test_acc"]),
+        ("Statistics of one batch-norm layer: local, averaged", local["rs_test_acc"], last["rs_test_acc"]),
         ("AUC: on logits, on probabilities", auc_on_logits(shared, folder), last["rs_test_auc"]),
     ]
     deep = [
         run(algorithm=name, model="ResNet20", global_rounds=10, eval_gap=10).history["rs_test_acc"].iloc[-1]
         for name in ("LocalStatistics", "FedAvg")
     ]
-    rows.append(("Batch-norm statistics in ResNet20: local, averaged", deep[0], deep[1]))
+    rows.append(("Statistics of ResNet20: local, averaged", deep[0], deep[1]))
     accuracy = run(global_rounds=100, join_ratio=0.2).history["rs_test_acc"]
     return [*rows, ("Accuracy at -jr 0.2: best round, last", accuracy.max(), accuracy.iloc[-1])]
 

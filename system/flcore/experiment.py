@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from flcore.config import Inert
+from flcore.engine.claims import claimed, files_of
 from flcore.engine.evaluation import Evaluator
 from flcore.engine.faults import device_error
 from flcore.engine.federation import Federation
@@ -20,8 +21,8 @@ from flcore.executors.cuda import cuda_settings
 from flcore.executors.devices import client_devices, server_device
 from flcore.executors.host import cpu_settings
 from flcore.executors.opening import open_executor
-from flcore.executors.pool import TRIES
 from flcore.executors.restart import in_new_process
+from flcore.executors.supervision import TRIES
 from flcore.files import say
 from flcore.planning import check_model, plan
 from flcore.results.console import Console
@@ -39,13 +40,12 @@ def run(*, quiet: bool = False, **settings: Any) -> Result:
     `nn.Module`, and `dataset` a list with one data set a client.
     """
     console = Console(quiet)
-    job = plan(settings, console.once)
-    cfg, started = job.cfg, time.perf_counter()
-    results = []
-    for repeat in range(cfg.prev, cfg.times):
-        results.append(run_repeat(replace(job, repeat=repeat), console))
-        with console.logging_to(_files_of(job, repeat).log):
-            console.repeat_summary(results[-1])
+    with claimed(plan(settings, console.once), console.line) as job:
+        started, results = time.perf_counter(), []
+        for repeat in range(job.cfg.prev, job.cfg.times):
+            results.append(run_repeat(replace(job, repeat=repeat), console))
+            with console.logging_to(files_of(job, repeat).log):
+                console.repeat_summary(results[-1])
     seconds_a_repeat = (time.perf_counter() - started) / len(results)
     results = _earlier_repeats(job, results[0], console) + results
     console.final_summary(results, seconds_a_repeat)
@@ -53,14 +53,9 @@ def run(*, quiet: bool = False, **settings: Any) -> Result:
     return results[-1]
 
 
-def _files_of(job: Job, repeat: int) -> RunFiles:
-    cfg = job.cfg
-    return RunFiles(Path(str(cfg.results_dir)) / f"{cfg.dataset}_{cfg.algorithm}_{cfg.goal}_{repeat}.h5")
-
-
 def run_repeat(job: Job, console: Console, scoring: Scoring = Evaluator) -> Result:
     """Run or resume one repeat. A device fault in this process is met by going on in a new one."""
-    files = _files_of(job, job.repeat)
+    files = files_of(job, job.repeat)
     attempt: Callable[[], None] = partial(_attempt, job, console, scoring)
     with files.locked():
         reached, faults = _newest_checkpoint(files), 0
@@ -102,7 +97,7 @@ def _attempt(job: Job, console: Console, scoring: Scoring) -> None:
         station = job.open(server_device(cfg))
         check_model(station)
         evaluator = scoring(Federation(station, console.once, console.progress))
-        journal = Journal(station, _files_of(job, job.repeat), console, evaluator.members)
+        journal = Journal(station, files_of(job, job.repeat), console, evaluator.members)
         if job.repeat == cfg.prev:
             hidden = Inert.fields().keys()
             console.settings(
@@ -164,7 +159,7 @@ def _earlier_repeats(job: Job, first: Result, console: Console) -> list[Result]:
     found = []
     for repeat in range(job.cfg.prev):
         try:
-            result = Result(_files_of(job, repeat).result)
+            result = Result(files_of(job, repeat).result)
         except UsageError:
             result = None
         if (

@@ -63,7 +63,7 @@ def test_clients_with_different_normalisation_keep_their_values(home):
 def test_texts_regain_their_true_lengths(home):
     write_folder(home / "AG_News", np.array([([2, 9, 4, 0, 0], 5), ([2, 7, 0, 0, 0], 5)], object), [0, 1])
     data = open_dataset("agnews", home, print)
-    assert (data.name, data.spec.vocab_size, data.spec.shape) == ("AGNews", 10, (5,))
+    assert (data.name, data.spec.vocab_size, data.spec.shape) == ("AG_News", 10, (5,))
     assert data.load(0, "train")[0].tolist() == [[2, 9, 4], [2, 7, 0]]
 
 

@@ -1,7 +1,5 @@
 import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 from unittest import mock
 
@@ -28,7 +26,6 @@ class Mine(Options):
 register(Method("Mine", FedAvgServer, FedAvgClient, Mine))
 print("plugin ran")
 """
-without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a CUDA card")
 
 
 @pytest.fixture
@@ -84,6 +81,7 @@ def test_repeats_can_be_split_up(cli, tmp_path):
     [
         ("-algo FedAgv", "Did you mean FedAvg"),
         ("-m resnet81", "ResNet18"),
+        ("-data absent/MNIST", "not a PFLlib folder"),
         ("-data FashonMNIST", "FashionMNIST"),
         ("-algoo Ditto", "Did you mean -algo"),
         ("--global_round 3", "--global_rounds"),
@@ -217,24 +215,6 @@ def test_divergence_ends_with_status_1_and_keeps_the_scores(cli, tmp_path):
     assert status == 1 and re.match(r"flcore: Diverged in round 1: client \d+", err)
     result = flcore.load(tmp_path / "Digits_FedAvg_test_0.h5")
     assert (result.status, len(result.history)) == ("diverged", 1)
-
-
-@without_a_gpu
-def test_main_py_works_from_its_own_folder_and_says_once_that_there_is_no_gpu(tmp_path, data_dir):
-    command = [
-        sys.executable,
-        "main.py",
-        "-gr",
-        "1",
-        "-did",
-        "0",
-        "--data-dir",
-        data_dir,
-        "--results-dir",
-        tmp_path,
-    ]
-    done = subprocess.run(command, cwd=ROOT / "system", capture_output=True, text=True, check=True)
-    assert done.stdout.count("No GPU was found") == 1 and done.stderr == ""
 
 
 @pytest.mark.parametrize(

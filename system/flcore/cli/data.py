@@ -28,9 +28,7 @@ def _boolean(word: str) -> bool:
 
 
 def _parser() -> Parser:
-    parser = Parser(
-        "data", "Prepare a data set and partition it among clients.", "NAME [WORD WORD WORD] [FLAGS]"
-    )
+    parser = Parser("data", "Prepare a data set and partition it among clients.", "NAME [WORD WORD WORD]")
     add = parser.add_argument
     add("dataset", metavar="NAME", help="one of `flcore list datasets`, or a new name for your own data")
     add("words", nargs="*", metavar="WORD", help="PFLlib's spelling: iid|noniid balance|- pat|dir|exdir|-")

@@ -13,9 +13,7 @@ from flcore.plugins import load_plugins
 
 
 def main(argv: list[str]) -> None:
-    parser = Parser(
-        "list", "Show a table on a terminal, or one name a line when piped.", f"{'|'.join(_TABLES)} [NAME]"
-    )
+    parser = Parser("list", "Show a table on a terminal, or one name a line when piped.")
     parser.add_argument("what", type=str.lower, choices=_TABLES, metavar="|".join(_TABLES))
     parser.add_argument("name", nargs="?", metavar="NAME", help="an algorithm, to see its flags and defaults")
     parser.add_argument(

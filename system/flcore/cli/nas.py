@@ -89,8 +89,8 @@ def train(argv: list[str]) -> Result:
 
 
 def _draw(argv: list[str]) -> None:
-    parser = Parser("nas draw", _ACTIONS["draw"], "ARCHITECTURE [--out FILE]")
-    parser.add_argument("architecture", help="FILE.json or FedNAS_V1")
+    parser = Parser("nas draw", _ACTIONS["draw"])
+    parser.add_argument("architecture", metavar="ARCHITECTURE", help="FILE.json or FedNAS_V1")
     parser.add_argument("--out", type=Path, help=".png, .pdf or .svg (default: the architecture's name)")
     arguments = parser.read(argv)
     genotype = darts.find_genotype(arguments.architecture)
@@ -101,7 +101,7 @@ def _draw(argv: list[str]) -> None:
 
 def _settings(action: str, algorithm: str, argv: list[str]) -> dict[str, Any]:
     about = f"{_ACTIONS[action]} The defaults are those of `flcore list algorithms {algorithm}`."
-    parser = SettingsParser(f"nas {action}", about, "[ARCHITECTURE] " * (action == "train") + "[FLAGS]")
+    parser = SettingsParser(f"nas {action}", about, "[ARCHITECTURE]" * (action == "train"))
     parser.add_argument("--preset", type=fold, choices=("paper", "small"), help="small suits a CPU")
     given = {"algorithm": algorithm} | read_run_settings(parser, argv)
     if given["algorithm"] not in METHODS:

@@ -13,8 +13,10 @@ HELP = ("-h", "--help")
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, command: str, description: str, usage: str = "[FLAGS]") -> None:
-        super().__init__(f"flcore {command}", f"%(prog)s {usage}", description, allow_abbrev=False)
+    def __init__(self, command: str, description: str, usage: str = "") -> None:
+        """`usage` is what to show after the command, in place of its positional arguments."""
+        super().__init__(prog=f"flcore {command}", description=description, allow_abbrev=False)
+        self._usage = usage
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See `{self.prog} --help`.")
@@ -34,6 +36,9 @@ class Parser(argparse.ArgumentParser):
 
     def read(self, argv: Sequence[str], intermixed: bool = False) -> argparse.Namespace:
         """`intermixed` lets flags stand between the words of a list."""
+        forms: dict[Any, str] = {None: "{}", "?": "[{}]", "*": "[{} ...]"}
+        needed = [forms[each.nargs].format(each.metavar) for each in self._actions if not each.option_strings]
+        self.usage = " ".join(["%(prog)s", *([self._usage] if self._usage else needed), "[FLAGS]"])
         words = list(map(self._respelt, argv))
         return self.parse_intermixed_args(words) if intermixed else self.parse_args(words)
 

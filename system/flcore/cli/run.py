@@ -22,7 +22,7 @@ def main(argv: list[str], **folders: Path) -> None:
     from flcore.executors.devices import resolve_device
     from flcore.experiment import run
 
-    parser = SettingsParser("run", _DESCRIPTION, "-data NAME -m NAME -algo NAME -gr ROUNDS [FLAGS]")
+    parser = SettingsParser("run", _DESCRIPTION, "-data NAME -m NAME -algo NAME -gr ROUNDS")
     settings = folders | read_run_settings(parser, argv)
     if head_start and resolve_device(Config.parse(settings), lambda _: None).device != "cpu":
         NURSERY.stop()  # Only PyTorch could tell that there is a card.

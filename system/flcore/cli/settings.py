@@ -12,7 +12,7 @@ _REPEATABLE = ("plugin", "party", "party_file", "categorical", "ignore")
 
 
 class SettingsParser(Parser):
-    def __init__(self, command: str, description: str, usage: str = "[FLAGS]") -> None:
+    def __init__(self, command: str, description: str, usage: str = "") -> None:
         super().__init__(command, description, usage)
         self.add_argument("--config", metavar="FILE.toml", help="settings by long name; flags override them")
 

@@ -68,7 +68,8 @@ def open_prepared(name: str, data_dir: Path, say: Say) -> PreparedData | None:
     if folder is None:
         return None
     if not (folder / PARTITION).is_dir():
-        return _opened(folder, _converted(folder, data_dir, say), data_dir)
+        # Under the folder's own spelling, which PFLlib's scripts expect in the results' names.
+        return StoredData(folder.name, _converted(folder, data_dir, say), data_dir)
     if pfllib.is_pfllib_folder(folder):
         raise UsageError(
             f"{folder} holds both PFLlib's files and a {PARTITION} folder. Move one to a folder of its own."
@@ -97,6 +98,13 @@ def _prepared(data_dir: Path) -> list[Path]:
 
 
 def _find(name: str, data_dir: Path) -> Path | None:
+    if (path := Path(name).expanduser()).parent != Path():
+        if not pfllib.is_pfllib_folder(path):
+            raise UsageError(
+                f"{path} is not a PFLlib folder, with train/0.npz and test/0.npz. For a partition that "
+                "flcore made, give its name, and the folder above it as --data-dir."
+            )
+        return path.absolute()
     found = [folder for folder in _prepared(data_dir) if fold(folder.name) == fold(name)]
     found = [folder for folder in found if folder.name == name] or found
     if len(found) > 1:
