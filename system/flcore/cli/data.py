@@ -33,7 +33,7 @@ def _parser() -> Parser:
     add("dataset", metavar="NAME", help="one of `flcore list datasets`, or a new name for your own data")
     add("words", nargs="*", metavar="WORD", help="PFLlib's spelling: iid|noniid balance|- pat|dir|exdir|-")
 
-    add = parser.add_argument_group("files").add_argument
+    add = parser.add_argument_group("Files").add_argument
     add("--raw", type=Path, metavar="PATH", help="the upstream files or your own: a file, folder or archive")
     add("--name", metavar="FOLDER", help="save the partition under this name, beside the others")
     add(
@@ -42,7 +42,7 @@ def _parser() -> Parser:
     add("--export-pfllib", type=Path, metavar="DIR", help="also write config.json, train/ and test/ into DIR")
     add("--plugin", type=Path, action="append", default=[], metavar="FILE.py", help="registers a data set")
 
-    add = parser.add_argument_group("partition").add_argument
+    add = parser.add_argument_group("Partition").add_argument
     add(
         "--partition",
         type=str.lower,
@@ -71,7 +71,7 @@ def _parser() -> Parser:
     add("--fraction", type=float, metavar="F", help="use this share of the samples, keeping the class mix")
     add("--rows", type=int, metavar="N", help="use exactly this many samples, keeping the class mix")
 
-    add = parser.add_argument_group("splits").add_argument
+    add = parser.add_argument_group("Splits").add_argument
     add(
         "--train-share",
         type=float,
@@ -81,7 +81,7 @@ def _parser() -> Parser:
     add("--validation-share", type=float, metavar="F", help="share of those held out for validation (0)")
     add("--official-test", **SWITCH, type=_boolean, help="test on the publisher's test split")
 
-    add = parser.add_argument_group("shifts, on top of any partition").add_argument
+    add = parser.add_argument_group("Shifts, on top of any partition").add_argument
     add(
         "--feature-skew",
         type=lambda word: word.lower().replace("color", "colour"),
@@ -103,11 +103,11 @@ def _parser() -> Parser:
         help="share of clients with permuted labels",
     )
 
-    add = parser.add_argument_group("text").add_argument
+    add = parser.add_argument_group("Text").add_argument
     add("--vocab-size", "-vs", type=int, metavar="N", help="default: the training words, in up to 32,000 ids")
     add("--max-len", "-ml", type=int, metavar="N", help="tokens kept of each text (200)")
 
-    add = parser.add_argument_group("your own data").add_argument
+    add = parser.add_argument_group("Your own data").add_argument
     several: dict[str, Any] = {"action": "append", "default": [], "metavar": "COLUMN"}
     add("--label", metavar="COLUMN", help="the table's column of classes")
     add("--text", **several, help="classify this column's text; repeat to join columns")

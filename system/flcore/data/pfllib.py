@@ -50,7 +50,7 @@ def recorded_settings(folder: Path) -> dict[str, Any]:
 
 def _client_files(folder: Path) -> list[Path]:
     """Train and test file of client 0, of client 1, and so on."""
-    # The folders published with FedALA, FedCP, GPFL and DBE have PFLlib's earlier names.
+    # The folders published with FedALA and DBE have PFLlib's earlier names.
     is_older = (folder / "train/train0_.npz").exists() and not (folder / "train/0.npz").exists()
     name = "{side}{client}_.npz" if is_older else "{client}.npz"
     numbers = [
