@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
 from flcore.cli.parser import HELP
 from flcore.cli.settings import SettingsParser, preview
@@ -23,7 +24,7 @@ def main(argv: list[str], **folders: Path) -> None:
     from flcore.experiment import run
 
     parser = SettingsParser("run", _DESCRIPTION, "-data NAME -m NAME -algo NAME -gr ROUNDS")
-    settings = folders | read_run_settings(parser, argv)
+    settings: dict[str, Any] = folders | read_run_settings(parser, argv)
     if head_start and resolve_device(Config.parse(settings), lambda _: None).device != "cpu":
         NURSERY.stop()  # Only PyTorch could tell that there is a card.
     run(**settings)
