@@ -111,7 +111,8 @@ class Program:
             data.y.new_zeros(rows),
             None if data.extra is None else data.extra.new_zeros((rows, *data.extra.shape[1:])),
         )
-        self.cursor = data.y.new_zeros(batch_size)
+        self.first_rows = torch.arange(batch_size, device=data.y.device)
+        self.cursor = self.first_rows.clone()
         self.recordings: dict[tuple[Cut, int], Callable[[], None]] = {}
         self.warmed: set[Cut] = set()
         self.can_record = True
@@ -148,8 +149,8 @@ class Program:
     def _stage(self, rows: Batch) -> None:
         for buffer, values in zip(self.staged, rows, strict=True):
             if buffer is not None and values is not None:
-                buffer[tuple(map(slice, values.shape[:2]))] = values
-        torch.arange(len(self.cursor), out=self.cursor)
+                buffer.as_strided(values.shape, buffer.stride()).copy_(values)  # Its first rows and tokens.
+        self.cursor.copy_(self.first_rows)
 
     def _take(self, cut: Cut, count: int) -> None:
         while count:

@@ -57,10 +57,12 @@ class _Copy:
             parameter.grad = None
         return self.anatomy.is_current() and self.anatomy.fingerprint() == self._as_built[0]
 
-    def load(self, weights: Weights, stays_unchanged: bool) -> None:
+    def load(self, weights: dict[str, Tensor], stays_unchanged: bool) -> None:
         held = self._held
-        self._held = {name: weakref.ref(weights[name]) for name in self.anatomy.parameters if stays_unchanged}
-        weights = {name: t for name, t in weights.items() if name not in held or held[name]() is not t}
+        unchanging = self.anatomy.parameters if stays_unchanged else ()
+        self._held = {name: weakref.ref(weights[name]) for name in unchanging}
+        if held:
+            weights = {name: t for name, t in weights.items() if name not in held or held[name]() is not t}
         for name, tensor in weights.items():
             if name not in self.tensors or tensor.shape != self.tensors[name].shape:
                 raise ValueError(f"The model has no tensor {name!r} of shape {tuple(tensor.shape)}.")
@@ -100,7 +102,9 @@ class ScratchPool:
             self._storages = {t.untyped_storage().data_ptr() for one in copies for t in one.tensors.values()}
         lent = shelf.copies[shelf.lent]
         shelf.lent += 1
-        weights = {name: tensor for layer in (template.initial, *layers) for name, tensor in layer.items()}
+        weights = dict(template.initial)
+        for layer in layers:
+            weights.update(layer)
         lent.load(weights, stays_unchanged)
         return lent.anatomy.module
 

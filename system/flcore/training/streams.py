@@ -32,20 +32,20 @@ def normal_like(weights: Mapping[str, torch.Tensor], key: Key) -> dict[str, torc
     return {name: t.new_empty(t.shape).normal_(generator=rng) for name, t in weights.items()}
 
 
-def seed_torch(key: Key, device: torch.device) -> None:
+def seed_torch(key: Key, device: torch.device) -> int:
     # Not torch.manual_seed, which is far slower and touches every card.
     seed = seed_of(key)
     torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
+    if (kind := device.type) == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
-    elif device.type == "mps":
+    elif kind == "mps":
         torch.mps.manual_seed(seed)
+    return seed
 
 
 def seed_everything(key: Key, device: torch.device) -> None:
     """Seed the global generators of NumPy and Python too, which a user's code may draw from."""
-    seed_torch(key, device)
-    seed = seed_of(key)
+    seed = seed_torch(key, device)
     random.seed(seed)
     np.random.seed(seed % 2**32)
 
