@@ -1,4 +1,6 @@
 import io
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from flcore.api import Method, cross_entropy
 from flcore.config import Config
 from flcore.engine.state import DeviceAllowance
 from flcore.executors import devices, wire
+from flcore.executors.cuda import CudaStream
 from tests import toys
 from tests.cards import FakeCard, on_cards
 from tests.tracing import Trace, assert_close, assert_same
@@ -198,6 +201,21 @@ def test_a_refusal_of_memory_that_a_library_hid_is_told(method):
     card.refused = 5  # Of an earlier run in this process.
     assert not Trace(method(update), executor=on_cards(card), **TEN).notes
     assert "last bits may differ" in Trace("Mine", executor=on_cards(card), **TEN | {"rounds": 2}).notes[0]
+
+
+@pytest.mark.parametrize("begins", [True, False])
+def test_only_the_step_is_forbidden_to_wait_during_a_capture(begins, monkeypatch):
+    """Against a stand-in for PyTorch 2.14, in which a capture's first draw waits for the card."""
+    modes, seen = [0], {}
+    graph = mock.Mock(**{"capture_begin.side_effect": None if begins else torch.OutOfMemoryError})
+    generator = mock.Mock(philox_state=lambda count: seen.update({f"draw of {count}": modes[-1]}))
+    stand_in = {"get_sync_debug_mode": lambda: modes[-1], "set_sync_debug_mode": modes.append}
+    stand_in |= {"CUDAGraph": lambda: graph, "default_generators": [generator]}
+    monkeypatch.setattr(torch, "cuda", mock.Mock(**stand_in))
+    with nullcontext() if begins else pytest.raises(torch.OutOfMemoryError):
+        CudaStream(torch.device("cuda", 0)).record(lambda: seen.update(step=modes[-1]))
+    assert seen == ({"draw of 0": "default", "step": "error"} if begins else {})
+    assert modes[-1] == 0
 
 
 def test_tensors_of_every_kind_cross_the_wire():

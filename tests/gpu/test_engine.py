@@ -43,12 +43,49 @@ def test_graphs_draw_the_dropout_that_plain_steps_do(optimizer, tmp_path):
         run(tmp_path / str(on), flags, optimizer=optimizer, cuda_graphs=on) for on in (True, False)
     )
     torch.testing.assert_close(weights_of(fast), weights_of(plain), rtol=1e-6, atol=1e-6)
+    assert "without CUDA graphs" not in log_of(fast)
 
 
-@pytest.mark.parametrize("more", [{"augment": True}, {"precision": "bf16"}, {"model": "ResNet20"}], ids=str)
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"augment": True},
+        {"precision": "bf16"},
+        {"model": "ResNet20"},
+        {"connectivity": "HOMO-0.2", "completeness": "PDU", "responsiveness": "UNI-5-1000"},
+        {"top_k": 0.1, "quantise_bits": 4, "faulty_share": 0.2},
+    ],
+    ids=str,
+)
 def test_lanes_do_not_change_the_bits(more, tmp_path):
     flags = BASE | more | {"algorithm": "Ditto", "local_epochs": 2}
     assert_same_run(run(tmp_path / "many", flags), run(tmp_path / "one", flags, executor="serial"))
+
+
+@pytest.mark.parametrize("call", ["factor", "solve"])
+def test_cusolver_gives_the_same_bits_on_every_stream(call):
+    """pFedFDA's two calls by themselves, at the sizes of `CNN`."""
+    rows, right = torch.randn(8, 512, device="cuda"), torch.randn(512, 3, device="cuda")
+    matrix = rows.T @ rows + torch.eye(512, device="cuda")
+    factor, answers = torch.linalg.cholesky_ex(matrix).L, []
+    torch.cuda.synchronize()
+    for stream in [torch.cuda.Stream() for _ in range(10)] * 2:
+        with stream:
+            is_solving = call == "solve"
+            answers.append(
+                torch.cholesky_solve(right, factor) if is_solving else torch.linalg.cholesky_ex(matrix).L
+            )
+    torch.cuda.synchronize()
+    assert [torch.equal(answer, answers[0]) for answer in answers] == [True] * 20
+
+
+def test_a_vertical_run_matches_the_cpu(tmp_path):
+    flags = {"global_rounds": 4, "batch_size": 100, "baselines": False, "quiet": True}
+    on_card, on_cpu = (
+        flcore.run_vertical(**flags, device=device, results_dir=tmp_path / device).history["rs_train_loss"]
+        for device in ("cuda", "cpu")
+    )
+    np.testing.assert_allclose(on_card, on_cpu, rtol=1e-3)
 
 
 @pytest.mark.parametrize("algorithm", ["FedAvg", "SCAFFOLD", "FedAMP"])
@@ -112,9 +149,10 @@ def test_more_state_than_the_card_holds(tmp_path, small_card):
     flags |= {"global_rounds": 1, "batch_size": 2, "norm": "group"}  # Batch norm on two values is chaotic.
     roomy = run(tmp_path / "roomy", flags, workers=4)
     small_card(int(1.5e9))
-    np.testing.assert_array_equal(
-        run(tmp_path / "tight", flags).clients["test_loss"], roomy.clients["test_loss"]
-    )
+    tight = run(tmp_path / "tight", flags)
+    is_same = np.array_equal(tight.clients["test_loss"], roomy.clients["test_loss"])
+    assert is_same or "last bits may differ" in log_of(tight), "The bits differ, and cuDNN is not the cause."
+    assert is_same
 
 
 def test_an_absent_card_is_refused(tmp_path):
