@@ -65,7 +65,7 @@ def _control_groups(controller: str) -> Iterator[Path]:
         _, controllers, group = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             for ancestor in (Path(group), *Path(group).parents):
-                yield _CGROUPS / controllers / ancestor.relative_to("/")
+                yield _CGROUPS / (controllers and controller) / ancestor.relative_to("/")
 
 
 def _text(path: Path) -> str:

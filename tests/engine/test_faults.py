@@ -14,6 +14,7 @@ import pytest
 
 import flcore
 from flcore.algorithms import METHODS
+from flcore.engine.lookout import lookout
 from flcore.executors.supervision import Watch
 from tests import toys
 from tests.comparing import assert_same_run, is_alive, log_of, run, wait_until
@@ -73,6 +74,14 @@ def test_a_worker_in_an_endless_loop_is_replaced(strike, undisturbed):
 def test_slow_is_not_stuck_and_the_wait_is_named(executor, strike):
     log = log_of(strike("slow", stall_seconds=1, **executor))
     assert "Waiting for client 1 in round 2" in log and "The worker" not in log
+
+
+def test_a_wait_with_no_task_under_way_is_named():
+    """A card that hangs does so after all its tasks have been queued."""
+    cfg, said = SimpleNamespace(stall_seconds=0.1, device="cuda"), []
+    federation = SimpleNamespace(cfg=cfg, under_way=[], state=SimpleNamespace(round=4))
+    with lookout(federation, SimpleNamespace(aside=said.append)):
+        assert wait_until(lambda: said)[0].startswith("Waiting for the server or the card after round 4")
 
 
 def test_batches_count_as_progress_however_little_processor_time_they_take():

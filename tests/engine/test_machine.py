@@ -49,8 +49,8 @@ def quota_of_version_1(folder, quota):
         ("0::/job/step", {"job/cpu.max": "250000 100000", "job/step/cpu.max": "max 100000"}, 3),
         ("0::/job/step", {"job/cpu.max": "800000 100000", "job/step/cpu.max": "5000 10000"}, 1),
         ("0::/job", {"other/cpu.max": "100000 100000"}, 64),
-        ("3:cpu,cpuacct:/job", quota_of_version_1("cpu,cpuacct/job", 400000), 4),
-        ("3:cpu,cpuacct:/job", quota_of_version_1("cpu,cpuacct/job", -1), 64),
+        ("3:cpu,cpuacct:/job", quota_of_version_1("cpu/job", 400000), 4),
+        ("3:cpu,cpuacct:/job", quota_of_version_1("cpu/job", -1), 64),
     ],
 )
 def test_the_tightest_quota_around_this_process_counts(membership, files, cores, confine):
