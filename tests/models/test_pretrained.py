@@ -2,6 +2,7 @@ import sys
 
 import pytest
 import torch
+from torchvision.transforms import v2
 
 from flcore.data.spec import DataSpec
 from flcore.errors import UsageError
@@ -39,10 +40,16 @@ def test_a_backbone_keeps_its_weights_and_fits_the_data(hub, name, kept):
     assert model(torch.randn(1, *GREY.shape)).shape == (1, 7)
 
 
-def test_too_small_an_image_is_refused(hub):
-    hub["weights"] = sys.modules["timm"].create_model("test_convnext").state_dict()
-    with pytest.raises(UsageError, match="cannot take images of 1x8x8"):
-        build("timm:test_convnext", DataSpec("image", (1, 8, 8), 7))
+@pytest.mark.parametrize("side", [8, 200])
+def test_images_reach_a_backbone_at_the_size_that_it_was_trained_at(hub, side):
+    plain = sys.modules["timm"].create_model("test_convnext").eval()
+    hub["weights"], size = plain.state_dict(), plain.pretrained_cfg["input_size"][1:]
+    model, images = (
+        build("timm:test_convnext", DataSpec("image", (3, side, side), 7)),
+        torch.randn(2, 3, side, side),
+    )
+    expected = plain.forward_head(plain.forward_features(v2.Resize(size)(images)), pre_logits=True)
+    torch.testing.assert_close(model.eval().base(images), expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(

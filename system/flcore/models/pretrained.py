@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from flcore.data.spec import DataSpec
 from flcore.errors import UsageError
@@ -30,18 +30,20 @@ def _build(name: str, spec: DataSpec, options: ModelOptions) -> Model:
     for layer in backbone.modules():
         if type(layer) is nn.BatchNorm2d:
             layer.__class__ = BatchNorm2d
-    try:
-        with torch.no_grad():
-            feature_dim = backbone.eval()(torch.zeros(1, *spec.shape)).shape[1]
-    except (RuntimeError, AssertionError) as error:
-        raise UsageError(
-            f"{PREFIX}{name} cannot take images of {'x'.join(map(str, spec.shape))}. "
-            f"Choose another model. It failed with: {error}"
-        ) from error
+    # A hook, so that the weights keep timm's names.
+    backbone.register_forward_pre_hook(partial(_resized, backbone.pretrained_cfg["input_size"][1:]))
+    with torch.no_grad():
+        feature_dim = backbone.eval()(torch.zeros(1, *spec.shape)).shape[1]
     return with_linear_head(backbone.train(), feature_dim, spec, scoring_batch=25)
 
 
-def _download(name: str, spec: DataSpec) -> nn.Module:
+def _resized(size: tuple[int, int], _: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    """Its features are of little use at any scale but the one that it was trained at."""
+    (images,) = inputs
+    return nn.functional.interpolate(images, size, mode="bilinear", antialias=images.shape[-1] > size[-1])
+
+
+def _download(name: str, spec: DataSpec) -> Any:
     import timm
 
     if not timm.is_model(name):
@@ -49,11 +51,7 @@ def _download(name: str, spec: DataSpec) -> nn.Module:
             "timm model", name, timm.list_models(name[:3] + "*") or ["resnet18", "vit_tiny_patch16_224"]
         )
     try:
-        config = timm.get_pretrained_cfg(name)
-        sized: dict[str, Any] = (
-            {"img_size": spec.shape[1:]} if config is not None and config.fixed_input_size else {}
-        )
-        return timm.create_model(name, pretrained=True, num_classes=0, in_chans=spec.shape[0], **sized)
+        return timm.create_model(name, pretrained=True, num_classes=0, in_chans=spec.shape[0])
     except Exception as error:  # timm, the hub's client and its HTTP library each raise their own kinds.
         raise UsageError(
             f"Could not load {PREFIX}{name}. Check the name, and that the Hugging Face Hub can be reached "
