@@ -351,3 +351,30 @@ def test_text_beside_numbers_is_refused_with_the_flags_to_add(table):
     with pytest.raises(UsageError, match=r"text together with numbers.*add --ignore Age --ignore City$"):
         table(CSV, "--text", "note")
     assert table(CSV, "--text", "note", "--ignore", "Age", "--ignore", "City").spec.kind == "text"
+
+
+@pytest.mark.parametrize(
+    ("column", "flags", "is_grouped"),
+    [
+        ("Patient ID", [], True),
+        ("patient", ["--ignore", "patient"], True),
+        ("Chart", ["--group", "chart"], True),
+        ("Patient ID", ["--group", "none"], False),
+    ],
+)
+def test_nobody_is_both_trained_and_tested_on(table, column, flags, is_grouped):
+    people = np.tile(np.arange(30), 5)
+    names = [f"{'Pp'[row % 2]}{person}" for row, person in enumerate(people)]
+    frame = pd.DataFrame({column: names, "Height": 150 + people, "Ill": people % 2})
+    data = table(frame.to_csv(index=False), "--validation-share", 0.2, *flags)
+    parts = [data.load(client, split)[0] for client in (0, 1) for split in ("train", "validation", "test")]
+    assert sum(map(len, parts)) == 150
+    if is_grouped:
+        assert data.spec.shape == (1,)
+    assert (sum(len(np.unique(part, axis=0)) for part in parts) == 30) == is_grouped
+
+
+def test_two_columns_of_repeated_ids_need_a_choice(table):
+    frame = pd.concat([FRAME, FRAME[:20]]).assign(Patient=np.arange(60) // 4)
+    with pytest.raises(UsageError, match=r"RowId, Patient.*--group"):
+        table(frame.to_csv(index=False))

@@ -110,6 +110,11 @@ def _parser() -> Parser:
     add = parser.add_argument_group("Your own data").add_argument
     several: dict[str, Any] = {"action": "append", "default": [], "metavar": "COLUMN"}
     add("--label", metavar="COLUMN", help="the table's column of classes")
+    add(
+        "--group",
+        metavar="COLUMN",
+        help="rows that share it stay in one split (default: a repeated id), or none",
+    )
     add("--text", **several, help="classify this column's text; repeat to join columns")
     add("--categorical", **several, help="read this column as categories, whatever it holds")
     add("--ignore", **several, help="leave this column out")

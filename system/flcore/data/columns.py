@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from flcore.data.cells import MISSING, NO_NUMBER, category_key, number_text, spelling
+from flcore.data.cells import MISSING, NO_NUMBER, category_key, column_key, number_text, spelling
 from flcore.data.samples import Say, first_few
 from flcore.data.tables import Table
 from flcore.errors import UsageError
@@ -26,6 +26,8 @@ _DATE = re.compile(
     r"|(\d\d?\.?[- ][^\W\d]{3,9}\.?|[^\W\d]{3,9}\.? \d\d?,?)[- ](\d\d){1,2})([T ]\d\d?:.*)?"
 )
 _CALLED_ID = re.compile(r"(?i:(^|[\W_])(id|mrn))$|[a-z](Id|ID)$")
+_CALLED_PERSON = re.compile(r"(patient|subject|person|participant|user|customer)(id|no|nr|number)?\.?|mrn")
+_FEWEST_PEOPLE = 10
 _CALLED_NUMBER = re.compile(r"(?i:(^|[\W_])(index|no|nr|number)\.?)$|^__index_level")
 
 
@@ -151,11 +153,31 @@ def clients(table: Table, name: str, say: Say, as_written: bool) -> np.ndarray:
     return np.array(names)[codes]
 
 
+def repeats_ids(table: Table, name: str) -> bool:
+    """As a patient's id does, which comes again with each visit. A ward's id has too few values."""
+    if _CALLED_PERSON.fullmatch(column_key(name)):
+        fewest = _FEWEST_PEOPLE
+    elif _CALLED_ID.search(name):
+        fewest = min(MOST_CATEGORIES, len(table[name]) // 2)
+    else:
+        return False
+    filled = [category_key(cell) for cell in table[name] if cell.casefold() not in MISSING]
+    return fewest < len(set(filled)) < len(filled)
+
+
+def groups(table: Table, name: str) -> np.ndarray:
+    """A number for each value. A row without one is a group by itself."""
+    cells = table[name]
+    codes = np.unique([category_key(cell) for cell in cells], return_inverse=True)[1]
+    is_gap = np.array([cell.casefold() in MISSING for cell in cells])
+    return np.where(is_gap, len(cells) + np.arange(len(cells)), codes)
+
+
 def _is_identifier(name: str, values: np.ndarray) -> bool:
     known = values[np.isfinite(values)]
     distinct = len(np.unique(known))
     counts_up = len(values) > 20 and values[0] in (0, 1) and (np.diff(values) == 1).all()
-    # A patient's id comes again with each visit. A measurement such as "Cell number" repeats too.
+    # An id may come again in another row. So does a measurement such as "Cell number".
     is_named_one = (_CALLED_ID.search(name) and distinct > min(MOST_CATEGORIES, len(known) / 2)) or (
         _CALLED_NUMBER.search(name) and distinct == len(known)
     )

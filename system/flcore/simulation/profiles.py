@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from flcore.data.columns import decimal_mark, number_text
-from flcore.data.tables import Table, column_key, read_table
+from flcore.data.cells import column_key, number_text
+from flcore.data.columns import decimal_mark
+from flcore.data.tables import Table, read_table
 from flcore.errors import UsageError
 from flcore.names import fold, unknown_name
 

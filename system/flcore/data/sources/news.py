@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from flcore.data.columns import number_text
+from flcore.data.cells import number_text
 from flcore.data.raw import Download, Raw
 from flcore.data.samples import Samples, second_is_test
 from flcore.data.sources.registry import google_drive, register_dataset

@@ -37,6 +37,7 @@ class Layout:
 
     label: str | None = None
     client: str | None = None
+    group: str | None = None
     text: Sequence[str] = ()
     categorical: Sequence[str] = ()
     ignore: Sequence[str] = ()
@@ -107,8 +108,10 @@ def _tables(paths: list[Path], layout: Layout, raw: Raw) -> Samples:
     roles = Counter([label, *client, *texts, *spelt(*layout.ignore)])
     if twice := [name for name, count in roles.items() if count > 1]:
         raise UsageError(f"Column {twice[0]!r} is named twice among --label, --client, --text and --ignore.")
+    group = _group_column(table, layout.group, {label, *client, *texts, *categorical})
+    taken = {*roles} if group in categorical else {*roles, group}
     # Sorted, so that the order of the columns in the file does not matter.
-    others = sorted((name for name in table.names if name not in roles), key=column_key)
+    others = sorted((name for name in table.names if name not in taken), key=column_key)
     decimal = layout.decimal or columns.decimal_mark(table, others)
     y, classes = columns.labels(table, label, decimal, raw.say, any_value=label in categorical)
     raw.say(f"Classes: {first_few(classes)}")
@@ -124,6 +127,9 @@ def _tables(paths: list[Path], layout: Layout, raw: Raw) -> Samples:
         x, features = columns.features(found)
         samples = Samples(x, y, classes, features=features)
 
+    if group:
+        raw.say(f"Rows with the same {group} stay in one split (see --group).")
+        samples.groups = columns.groups(table, group)
     stems = {path: path.name.split(".")[0] for path in paths}
     files = [stems[path] for path, _ in table.places]
     if by_file:
@@ -132,6 +138,19 @@ def _tables(paths: list[Path], layout: Layout, raw: Raw) -> Samples:
         names = columns.clients(table, client[0], raw.say, as_written=client[0] in categorical)
         samples.columns, samples.client_column = {client[0]: names}, client[0]
     return _with_split(samples, [name.lower() for name in files])
+
+
+def _group_column(table: Table, given: str | None, taken: set[str]) -> str | None:
+    """A model that is tested on a patient whom it was trained on looks better than it is."""
+    if given:
+        return None if given.casefold() == "none" else table.names[table.find(given)]
+    found = [name for name in table.names if name not in taken and columns.repeats_ids(table, name)]
+    if len(found) > 1:
+        raise UsageError(
+            f"Ids come more than once in the columns {first_few(found)}. Name the one whose rows must not be "
+            "both trained and tested on with --group COLUMN, or give --group none."
+        )
+    return found[0] if found else None
 
 
 def _refuse_features_beside_text(
