@@ -14,6 +14,8 @@ from tests import toys
 from tests.comparing import log_of, run, wait_until
 
 VERTICAL = {"global_rounds": 4, "batch_size": 100, "baselines": False, "quiet": True}
+SWEPT = {"model": "DNN", "num_clients": 3, "global_rounds": 1, "seed": [1, 2], "device": "cpu", "quiet": True}
+SWEPT |= {"report": {"only": "tables"}}
 AS_IF_UNDISTURBED = dict.fromkeys(("lost node", "faults"), {"algorithm": "Ditto", "plugin": None})  # noqa: RUF024
 
 
@@ -79,6 +81,9 @@ def main():
     for name in experiments(folder).keys() - AS_IF_UNDISTURBED.keys():
         on_ray(name)
     flcore.run_vertical(**VERTICAL, executor="ray", ray_address=address, results_dir=folder / "vertical")
+    flcore.run_sweep(
+        "swept", **SWEPT, executor="ray", ray_address=address, data_dir=folder / "data", results_dir=folder
+    )
     assert "overdue" in log_of(on_ray("faults", "train-card-0", "predictor-sleep-0", stall_seconds=0.5))
     threading.Thread(target=kill_the_node_that_stalls, daemon=True).start()
     on_ray("lost node", "train-sleep-0")

@@ -32,6 +32,10 @@ def test_ray_gives_the_bits_of_one_machine_whatever_fails(tmp_path):
     assert_same_run(
         flcore.load(theirs), flcore.run_vertical(**on_ray.VERTICAL, results_dir=tmp_path / "here")
     )
+    places = {"data_dir": tmp_path / "data", "results_dir": tmp_path / "here"}
+    first, second = flcore.run_sweep("swept", **on_ray.SWEPT, executor="serial", **places).files
+    for ours in (first, second):
+        assert_same_run(flcore.load(tmp_path / "swept" / ours.name), flcore.load(ours))
 
 
 def test_no_cluster_is_started_that_could_not_be_made_private(tmp_path, monkeypatch):
