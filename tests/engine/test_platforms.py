@@ -110,6 +110,15 @@ def test_content_reaches_the_disk_before_its_name_does(tmp_path, monkeypatch):
     assert synced == [(False, False), (True, True)] and path.read_bytes() == b"whole"
 
 
+def test_checkpoints_are_as_readable_as_results_and_lose_their_drafts(tmp_path):
+    path = run(tmp_path, SERIAL, global_rounds=1).path
+    folder = path.with_suffix("") / "checkpoints"
+    (folder / ".tmpAb12Cd").touch()
+    run(tmp_path, SERIAL)
+    assert {each.stat().st_mode for each in folder.iterdir()} == {path.stat().st_mode}
+    assert not list(folder.glob(".*"))
+
+
 def test_letters_that_a_stream_lacks_are_escaped():
     stream = io.TextIOWrapper(io.BytesIO(), "cp1252")
     files.say("Site \u6771", stream)

@@ -3,7 +3,7 @@
 import json
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -49,10 +49,14 @@ def write(path: Path, trees: Mapping[str, Tree]) -> None:
     }
     checksum = _checksum(metadata, (stored[name] for name in sorted(stored)))
     with replacing(path) as draft:
+        draft.touch()
+        usual_mode = draft.stat().st_mode  # safetensors makes files that only their owner can read.
         try:
             save_file(stored, draft, metadata | {"format_version": str(FORMAT_VERSION), "crc32": checksum})
         except SafetensorError as error:
             raise OSError(f"{path} could not be written: {error}") from error
+        with suppress(OSError):  # Some network file systems have no modes.
+            draft.chmod(usual_mode)
 
 
 def verified_names(path: Path) -> list[str]:
