@@ -1,6 +1,7 @@
 """examples/new_method.ipynb in a real kernel, with fewer methods and rounds."""
 
 import os
+import sys
 from pathlib import Path
 
 import nbformat
@@ -55,7 +56,8 @@ def test_the_notebook_runs_notices_an_edit_and_resumes_in_another_process(tmp_pa
     assert "Credible" in table and "Dirichlet-alpha0.1, DNN" in table
     assert ["image/png" in output.data for output in notebook.cells[-1].outputs] == [True, True]
 
-    # This process stands for the restarted kernel.
+    # This process stands for the restarted kernel, and for a Ray worker, whose main module is a library's.
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", pytest.__file__, raising=False)
     monkeypatch.setattr("flcore.files.default_folder", lambda name: tmp_path / name)
     code["run"], namespace = code["run"].replace("rounds=1", "rounds=2"), {"__name__": "__main__"}
     for name in ("imports", "method", "run", "sweep"):

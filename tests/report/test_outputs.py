@@ -1,5 +1,7 @@
 import csv
 import re
+import shutil
+import subprocess
 from html import unescape
 
 import numpy as np
@@ -52,6 +54,18 @@ def test_names_stay_text_in_tables_and_figures(write, report):
     assert set(SHOWN) <= set(map(unescape, drawn))
     assert (made.folder / "x-DNN-ranking.pdf").read_bytes().startswith(b"%PDF")
     assert (made.folder / "x-DNN-ranking.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex, booktabs and graphicx")
+def test_the_latex_compiles_and_fits_the_page(write, report):
+    for place, name in enumerate([*NAMES, "Wide " * 30, *map(str, range(60))]):
+        write(name, 0, [0.9 - place / 100], dataset=NAMES[2])
+    folder = report().folder
+    preamble = r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}"
+    (folder / "paper.tex").write_text(preamble + r"\input{overview}\input{tables}\end{document}")
+    command = ["pdflatex", "-interaction=nonstopmode", "paper.tex"]
+    made = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert made.returncode == 0 and not re.search("Overfull|too large", made.stdout), made.stdout
 
 
 def test_curves_are_seed_means_with_their_range_against_each_cost(write, tmp_path):

@@ -144,13 +144,11 @@ def _is_followed(thing: Any) -> bool:
 
 
 def is_users(module: str) -> bool:
+    """`__main__` is, even on a Ray worker, where the name stands for the script that sent the code."""
     package = module.split(".")[0]
     file = getattr(sys.modules.get(package), "__file__", None) or ""
-    return (
-        package != "flcore"
-        and package not in sys.stdlib_module_names - {"__main__"}
-        and not file.startswith(_LIBRARIES)
-    )
+    is_library = package == "flcore" or package in sys.stdlib_module_names or file.startswith(_LIBRARIES)
+    return package == "__main__" or not is_library
 
 
 def _names(code: CodeType) -> Iterator[str]:

@@ -47,6 +47,12 @@ class Comparison:
         return any(run.is_regression for row in self.rows for run in row.line.runs)
 
     @property
+    def headings(self) -> dict[str, str]:
+        """Of the tables that have a column, by name."""
+        headings = TABLES | ({"accuracy": "Test R2, %, and RMSE"} if self.is_regression else {})
+        return {column.table: headings[column.table] for column in self.columns}
+
+    @property
     def measure(self) -> str:
         """What the rows' scores are."""
         when = "final" if self.choices.at == "final" else "validation-chosen"

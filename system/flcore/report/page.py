@@ -13,7 +13,7 @@ from flcore.report import tables
 from flcore.report.comparison import Comparison
 from flcore.report.curves import COLOURS, bands, featured, label_of
 from flcore.report.grouping import Line, spelled
-from flcore.report.measures import COSTS, SCORES, TABLES
+from flcore.report.measures import COSTS, SCORES
 
 _MOST_POINTS = 120
 
@@ -35,7 +35,6 @@ def page(comparisons: Sequence[Comparison], most_lines: int) -> str:
     return environment.from_string(template).render(
         comparisons=[(each, featured(each, most_lines)) for each in comparisons],
         run_count=sum(len(row.line.runs) for each in comparisons for row in each.rows),
-        headings=TABLES,
         tables=tables,
         spelled=spelled,
         data=data,

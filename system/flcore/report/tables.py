@@ -16,7 +16,7 @@ Grid = list[list[str]]
 """The headings, then the rows."""
 
 _NAME = "Method"  # The heading of the labels, which alone are aligned left.
-_LATEX_NEEDS = r"% Needs \usepackage{booktabs,adjustbox}."
+_LATEX_NEEDS = r"% Needs \usepackage{booktabs,graphicx}."
 _LATEX_BOLD = r"\textbf{%s}"
 _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -63,9 +63,7 @@ def _grids(comparison: Comparison, tables: Iterable[str]) -> Iterator[tuple[str,
             grid = [["Rank", _NAME, "Runs", *(column.heading for column in columns)]]
             for row in comparison.rows:
                 grid.append([rank(row), row.line.label, row.line.tally, *(cell(row, c) for c in columns)])
-            is_r2 = comparison.is_regression and table == "accuracy"
-            title = "Test R2, %, and RMSE" if is_r2 else TABLES[table]
-            yield title, [[printable(text) for text in cells] for cells in grid]
+            yield comparison.headings[table], [[printable(text) for text in cells] for cells in grid]
     if not comparison.columns:  # No run has finished.
         rows = [["", printable(row.line.label), printable(row.line.tally)] for row in comparison.rows]
         yield "Runs", [["Rank", _NAME, "Runs"], *rows]
@@ -148,9 +146,11 @@ def _latex_table(caption: str, grid: Grid) -> list[str]:
     sides = "".join("l" if at == grid[0].index(_NAME) else "r" for at in range(len(grid[0])))
     return [
         *("", r"\begin{table}", r"\centering", caption),
-        r"\begin{adjustbox}{max width=\linewidth, max totalheight=0.85\textheight}",
-        *(rf"\begin{{tabular}}{{{sides}}}", r"\toprule", top, r"\midrule", *rows, r"\bottomrule"),
-        *(r"\end{tabular}", r"\end{adjustbox}", r"\end{table}"),
+        *(rf"\sbox0{{\begin{{tabular}}{{{sides}}}", r"\toprule", top, r"\midrule", *rows, r"\bottomrule"),
+        r"\end{tabular}}",
+        r"\ifdim\wd0>\linewidth \sbox0{\resizebox{\linewidth}{!}{\usebox0}}\fi",
+        r"\ifdim\dimexpr\ht0+\dp0>0.8\textheight \sbox0{\resizebox*{!}{0.8\textheight}{\usebox0}}\fi",
+        *(r"\usebox0", r"\end{table}"),
     ]
 
 

@@ -102,7 +102,7 @@ def read_sweep(path: Path, flags: Table) -> Sweep:
 def sweep_of(title: str, keys: Table, beside: Path, flags: Table) -> Sweep:
     """Paths among the keys are relative to `beside`."""
     file, flags = _table(keys, "the sweep"), dict(flags)
-    for name in _NOT_FOR_A_FILE.keys() & file.keys():
+    for name in _NOT_FOR_A_FILE.keys() & (file.keys() | (flags.keys() - {"fresh"})):
         raise UsageError(f"`{name}` has no place in a sweep. {_NOT_FOR_A_FILE[name]}")
     machine = _machine(beside, file, flags)
     load_plugins(machine["plugin"])
