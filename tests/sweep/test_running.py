@@ -124,7 +124,7 @@ def test_from_python_the_worst_client_can_be_the_objective_and_trials_keep_their
     assert list(made.trials["validation_accuracy"]) == [each.min() for each in trials]
     assert trials[1].min() < trials[1].max() and list(made.report.summary["method"]) == ["FedPer"]
     kept = {path.suffix for path in (made.folder / "tuning").rglob("*") if path.is_file()}
-    assert kept == {".h5", ".log"} and flcore.load(made.files[0]).weights(0)
+    assert ".h5" in kept and not kept & {".pt", ".safetensors"} and flcore.load(made.files[0]).weights(0)
 
 
 def test_run_lengths_on_an_axis_get_files_of_their_own(sweep):

@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from flcore.report.comparison import BASELINES, Comparison, Row, side_by_side
 from flcore.report.curves import label_of
 from flcore.report.paper import WIDTH, add_legend, blank, colour, marker, name_rows
-from flcore.report.statistics import CONFIDENCE
+from flcore.report.statistics import CONFIDENCE, Estimate
 from flcore.report.tables import printable
 
 _MOST_ROWS, _ROWS_A_PANEL = 100, 25
@@ -68,18 +68,22 @@ def ranking(comparisons: Sequence[Comparison]) -> Iterator[Figure]:
 
 
 def _panel(axes: Axes, table: Sequence[Rows], room_for: int) -> None:
-    columns, everyone = len(table[0]), []
+    columns = len(table[0])
     for number, rows in enumerate(zip(*table, strict=True)):
         scores = {place: row.score for place, row in enumerate(rows) if row and row.score}
         means, margins = 100 * np.array([(s.mean, s.margin) for s in scores.values()]).reshape(-1, 2).T
         heights = np.array([*scores]) + 0.6 * (number - (columns - 1) / 2) / columns
         axes.hlines(heights, means - margins, (means + margins).clip(max=100), colour(number), lw=0.9)
         axes.plot(means, heights, marker(number), color=colour(number), markersize=3.5, markeredgewidth=0)
-        everyone += [*means]
-    # One wide interval must not squeeze all the means together: it runs off the side.
-    (low, high), reach = axes.get_xlim(), 0.5 * np.ptp(everyone) or math.inf
-    axes.set_xlim(max(low, min(everyone) - reach), min(high, max(everyone) + reach))
+    _fit_the_means(axes, [row.score for rows in table for row in rows if row and row.score])
     axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10]))
     # A row with runs that did not finish says so.
     lines = [max((row.line for row in rows if row), key=lambda line: len(label_of(line))) for rows in table]
     name_rows(axes, [(label_of(line), line) for line in lines], room_for)
+
+
+def _fit_the_means(axes: Axes, scores: Sequence[Estimate]) -> None:
+    """An interval far wider than the others would squeeze the means together, so it runs off the side."""
+    means, margins = 100 * np.nan_to_num([(score.mean, score.margin) for score in scores]).T
+    (low, high), reach = axes.get_xlim(), max(np.ptp(means) / 4, 3 * np.median(margins)) or math.inf
+    axes.set_xlim(max(low, means.min() - reach), min(high, means.max() + reach))
