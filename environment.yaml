@@ -9,7 +9,7 @@ dependencies:
   - torchvision>=0.26
   - charset-normalizer
   - cloudpickle
-  - filelock
+  - filelock>=3.16
   - h5py
   - jinja2
   - joblib
@@ -20,6 +20,7 @@ dependencies:
   - pillow
   - psutil
   - pyarrow
+  - requests
   - rich
   - safetensors
   - scikit-learn
@@ -27,6 +28,7 @@ dependencies:
   - threadpoolctl
   - tokenizers>=0.23
   - tqdm
+  - urllib3>=2
   - pip
   - pip:
       - --editable .

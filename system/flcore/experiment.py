@@ -23,8 +23,8 @@ from flcore.executors.host import cpu_settings
 from flcore.executors.opening import open_executor
 from flcore.executors.restart import in_new_process
 from flcore.executors.supervision import TRIES
-from flcore.files import say
 from flcore.planning import check_model, plan
+from flcore.printing import say
 from flcore.results.console import Console
 from flcore.results.files import RunFiles
 from flcore.results.result import Result

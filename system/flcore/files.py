@@ -1,48 +1,16 @@
-"""Where files go by default, and how to write so that neither a crash nor a closed pipe does harm."""
+"""Where files go by default, and how to write so that a crash does no harm."""
 
 import os
 import secrets
-import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TextIO
 
 from flcore.errors import RunError
 
 _IN_USE = (5, 32)  # Windows's errors for a file that another program has open.
 _TRIES_WHILE_IN_USE, _SECONDS_BETWEEN = 600, 0.1
-
-
-class Outlasting:
-    """A stream whose troubles do not end the work: a closed pipe or terminal, or letters that it lacks."""
-
-    def __init__(self, stream: Any) -> None:
-        self._stream = stream
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-    def write(self, text: str) -> int:
-        try:
-            self._try(self._stream.write, text)
-        except UnicodeEncodeError:  # Windows gives pipes and files a legacy code page.
-            self._try(self._stream.write, text.encode("ascii", "backslashreplace").decode())
-        return len(text)
-
-    def flush(self) -> None:
-        self._try(self._stream.flush)
-
-    def _try(self, action: Callable[..., Any], *arguments: str) -> None:
-        try:
-            action(*arguments)
-        except OSError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
-
-
-def say(text: str, stream: TextIO | None = None) -> None:
-    print(text, file=Outlasting(stream or sys.stdout), flush=True)
 
 
 def default_folder(name: str) -> Path:

@@ -17,11 +17,6 @@ def fold(name: str) -> str:
     return name.casefold().replace("_", "").replace("-", "")
 
 
-def for_spreadsheet(text: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
-
-
 def unknown_name(what: str, name: str, known: Iterable[str]) -> UsageError:
     """The error for a misspelt name, with the nearest valid ones."""
     spelling = {fold(each): each for each in known}

@@ -1,9 +1,9 @@
 import itertools
-import urllib.request
 from dataclasses import replace
 
 import numpy as np
 import pytest
+import requests
 from PIL import Image
 
 from flcore.cli.data import main
@@ -25,15 +25,15 @@ def pictures():
 
 @pytest.fixture(autouse=True)
 def _loopback_only(monkeypatch):
-    urlopen = urllib.request.urlopen
+    get = requests.get
 
     def guarded(url, **options):
         if not url.startswith("http://127.0.0.1:"):
             raise OSError("no network")
-        return urlopen(url, **options)
+        return get(url, **options)
 
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(urllib.request, "urlopen", guarded)
+    monkeypatch.setattr(requests, "get", guarded)
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@ import hashlib
 import io
 import tarfile
 import threading
+import time
 import zipfile
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -23,6 +24,8 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(CONTENT)))
         self.send_header("Content-Type", "text/html" if how == "page" else "application/octet-stream")
         self.end_headers()
+        if how == "stall":
+            time.sleep(0.5)
         self.wfile.write({"short": CONTENT[:50], "other": CONTENT[::-1]}.get(how, CONTENT))
 
     def log_message(self, *arguments):
@@ -57,12 +60,19 @@ def test_files_are_downloaded_once_and_read_once(server, home, capsys):
 
 
 @pytest.mark.parametrize(
-    ("how", "cause"), [("short", "50 of 100"), ("other", "MD5"), ("gone", "Not Found"), ("page", "web page")]
+    ("how", "cause"),
+    [("short", "50 bytes read, 50 more"), ("other", "MD5"), ("gone", "Not Found"), ("page", "web page")],
 )
 def test_a_failed_download_leaves_nothing_and_says_what_to_do(server, home, how, cause):
     with pytest.raises(UsageError, match=f"(?s){cause}.*rawdata.*--raw.*values.bin +from http"):
         prepare(served(server, how), Settings(), home)
     assert not list((home / "Served").rglob("*values*"))
+
+
+def test_a_stall_may_last_longer_than_connecting(server, home, monkeypatch):
+    monkeypatch.setattr("flcore.data.downloads.SECONDS_TO_CONNECT", 0.25)
+    prepare(served(server, "stall"), Settings(), home)
+    assert (home / "Served/rawdata/values.bin").read_bytes() == CONTENT
 
 
 def test_without_a_network_every_missing_file_is_listed(flcore_data):

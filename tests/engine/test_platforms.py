@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 import flcore
-from flcore import files
+from flcore import files, printing
 from flcore.executors import pool, processes
 from flcore.executors.restart import in_new_process
 from tests import toys
@@ -121,7 +121,7 @@ def test_checkpoints_are_as_readable_as_results_and_lose_their_drafts(tmp_path):
 
 def test_letters_that_a_stream_lacks_are_escaped():
     stream = io.TextIOWrapper(io.BytesIO(), "cp1252")
-    files.say("Site \u6771", stream)
+    printing.say("Site \u6771", stream)
     assert stream.buffer.getvalue() == b"Site \\u6771\n"
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import flcore
 from flcore.cli.parser import HELP, menu
 from flcore.errors import RunError, UsageError
-from flcore.files import Outlasting, say
 from flcore.names import unknown_name
+from flcore.printing import Outlasting, say
 
 _MENU = {
     "Before a run": {

@@ -15,9 +15,10 @@ from flcore.data.sources.own import Layout, own_source
 from flcore.data.sources.registry import Source
 from flcore.data.summary import describe
 from flcore.errors import UsageError
-from flcore.files import default_folder, say
+from flcore.files import chosen_folder
 from flcore.options import truth
 from flcore.plugins import load_plugins
+from flcore.printing import say
 
 
 def _boolean(word: str) -> bool:
@@ -36,9 +37,7 @@ def _parser() -> Parser:
     add = parser.add_argument_group("Files").add_argument
     add("--raw", type=Path, metavar="PATH", help="the upstream files or your own: a file, folder or archive")
     add("--name", metavar="FOLDER", help="save the partition under this name, beside the others")
-    add(
-        "--data-dir", type=Path, default=default_folder("dataset"), metavar="DIR", help="default: %(default)s"
-    )
+    add("--data-dir", type=_data_folder, default="", metavar="DIR", help="default: dataset/")
     add("--export-pfllib", type=Path, metavar="DIR", help="also write config.json, train/ and test/ into DIR")
     add("--plugin", type=Path, action="append", default=[], metavar="FILE.py", help="registers a data set")
 
@@ -167,6 +166,10 @@ def _chosen_settings(args: argparse.Namespace) -> dict[str, Any]:
                 f"{flag(name)} {given[name]} contradicts {' '.join(args.words)!r}. Give one of them."
             )
     return spelled | given
+
+
+def _data_folder(given: str) -> Path:
+    return chosen_folder(given, "dataset")
 
 
 def _is_already_there(args: argparse.Namespace, chosen: dict[str, Any]) -> bool:

@@ -1,28 +1,21 @@
 """`flcore doctor`: whether this machine can run experiments."""
 
-from pathlib import Path
-
 from flcore.cli.parser import Parser
 from flcore.errors import RunError
-from flcore.files import default_folder, say
+from flcore.files import chosen_folder
+from flcore.printing import say
 
 
 def main(argv: list[str]) -> None:
     parser = Parser("doctor", "Check devices, memory and disk, and make a trial run in a temporary folder.")
-    for flag, name in (("data", "dataset"), ("results", "results")):
-        parser.add_argument(
-            f"--{flag}-dir",
-            f"--{flag}_dir",
-            type=Path,
-            default=default_folder(name),
-            metavar="DIR",
-            help="default: %(default)s",
-        )
+    parser.add_argument("--data-dir", metavar="DIR", help="default: dataset/")
+    parser.add_argument("--results-dir", metavar="DIR", help="default: results/")
     arguments = parser.read(argv)
     from flcore.doctor import examine  # After the flags, so that --help does not wait for PyTorch.
 
+    folders = chosen_folder(arguments.data_dir, "dataset"), chosen_folder(arguments.results_dir, "results")
     failed = []
-    for name, finding in examine(arguments.data_dir, arguments.results_dir):
+    for name, finding in examine(*folders):
         say(f"{finding.verdict:6}{name:18}{finding.text.rstrip('.')}. {finding.remedy}".rstrip())
         if finding.verdict == "FAIL":
             failed.append(name)

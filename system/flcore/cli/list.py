@@ -7,9 +7,9 @@ from typing import Any
 
 from flcore.cli.parser import Parser, spellings
 from flcore.config import PFLLIB_METHOD_FLAGS, Config
-from flcore.files import say
 from flcore.options import explained
 from flcore.plugins import load_plugins
+from flcore.printing import say
 
 
 def main(argv: list[str]) -> None:

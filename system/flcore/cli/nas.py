@@ -10,10 +10,11 @@ from flcore.cli.settings import SettingsParser
 from flcore.config import Config
 from flcore.errors import UsageError
 from flcore.experiment import run
-from flcore.files import chosen_folder, say
+from flcore.files import chosen_folder
 from flcore.models import darts
 from flcore.names import fold, unknown_name
 from flcore.plugins import load_plugins
+from flcore.printing import say
 from flcore.results.cells import draw_cells
 from flcore.results.files import RunFiles
 from flcore.results.result import Result

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+from tqdm import tqdm
 
-from flcore.data.raw import progress_bar, reading
+from flcore.data.reading import reading
 from flcore.machine import usable_cores
 
 if TYPE_CHECKING:
@@ -49,10 +50,10 @@ def decoded(paths: Sequence[Path], shape: Shape) -> Iterator[np.ndarray]:
 
     cores = usable_cores()
     step = max(cores * FILES_PER_TASK, CHUNK_BYTES // int(np.prod(shape)))
-    with ThreadPoolExecutor(cores) as pool, progress_bar() as bar:
-        task = bar.add_task("Decoding images", total=len(paths))
+    bar = tqdm(desc="Decoding images", total=len(paths), leave=False, disable=None)
+    with ThreadPoolExecutor(cores) as pool, bar:
         for start in range(0, len(paths), step):
             chunk = paths[start : start + step]
             tasks = (chunk[first : first + FILES_PER_TASK] for first in range(0, len(chunk), FILES_PER_TASK))
             yield from pool.map(decode, tasks)
-            bar.advance(task, len(chunk))
+            bar.update(len(chunk))

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from flcore import __version__
 from flcore.data.bundle import Bundle, digest_of, draft_folder, file_digest, intact_bundle
-from flcore.data.raw import MissingFileError, Raw, fetch
+from flcore.data.downloads import fetch
+from flcore.data.raw import MissingFileError, Raw
 from flcore.data.samples import Say
 from flcore.data.sources.registry import Reader, Source
 from flcore.data.store import STORE, write_store
@@ -73,8 +74,7 @@ def _download(source: Source, home: Path, say: Say) -> None:
         except OSError as error:
             listed = "".join(f"\n  {download.file_name}  from {download.url}" for download in wanted)
             raise UsageError(
-                f"Cannot download {wanted[0].file_name}: {getattr(error, 'reason', error)}. "
-                f"Put these files {remedy}:{listed}"
+                f"Cannot download {wanted[0].file_name}: {error}. Put these files {remedy}:{listed}"
             ) from error
         del wanted[0]
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from flcore.data.bundle import digest_of
 from flcore.data.partition import Partition
-from flcore.data.raw import reading
+from flcore.data.reading import reading
 from flcore.data.samples import PIXEL_RANGES, Pixels, Samples, Texts, narrowed, offsets_of
 from flcore.data.splitting import VALIDATION
 from flcore.data.unpickle import load_plain

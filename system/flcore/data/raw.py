@@ -1,113 +1,23 @@
-"""Raw files: fetching them, and finding them in folders and archives."""
+"""Finding raw files in folders and archives."""
 
-import gzip
 import os
 import re
-import sys
 import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from flcore.data.bundle import digest_of, file_digest
+from flcore.data.bundle import digest_of
+from flcore.data.reading import reading
 from flcore.data.samples import Say
 from flcore.errors import UsageError
-from flcore.files import replacing
 
-if TYPE_CHECKING:
-    from rich.progress import Progress
-
-TIMEOUT_SECONDS = 8
 ARCHIVE = re.compile(r"\.(zip|tar|tgz|tar\.(gz|xz|bz2))$", re.IGNORECASE)
 
 
 class MissingFileError(UsageError):
     """A reader did not find a file that it needs."""
-
-
-@dataclass(frozen=True)
-class Download:
-    url: str
-    md5: str | None = None
-    name: str = ""
-    """The file's name, where the address does not end in it."""
-
-    @property
-    def file_name(self) -> str:
-        return self.name or self.url.rsplit("/", 1)[-1]
-
-
-def progress_bar(in_bytes: bool = False) -> "Progress":
-    """On standard error, and only on a terminal."""
-    from rich.console import Console
-    from rich.progress import DownloadColumn, MofNCompleteColumn, Progress
-
-    count = DownloadColumn() if in_bytes else MofNCompleteColumn()
-    console = Console(stderr=True, quiet=not sys.stderr.isatty())
-    return Progress(
-        *Progress.get_default_columns(), count, console=console, transient=True, disable=console.quiet
-    )
-
-
-def fetch(download: Download, folder: Path) -> None:
-    """Raises OSError if the file does not arrive whole; nothing is left behind then."""
-    import http.client
-    import urllib.request
-
-    try:
-        with (
-            urllib.request.urlopen(download.url, timeout=TIMEOUT_SECONDS) as response,
-            progress_bar(in_bytes=True) as bar,
-        ):
-            if response.headers.get_content_type() == "text/html":
-                raise OSError("the server sent a web page in place of the file")
-            promised = int(response.headers.get("Content-Length", 0)) or None
-            task = bar.add_task(download.file_name, total=promised)
-            folder.mkdir(parents=True, exist_ok=True)
-            with replacing(folder / download.file_name) as draft:
-                with draft.open("wb") as file:
-                    while block := response.read(1 << 20):
-                        bar.advance(task, file.write(block))
-                if promised and draft.stat().st_size != promised:
-                    raise OSError(
-                        f"the connection closed after {draft.stat().st_size:,} of {promised:,} bytes"
-                    )
-                if download.md5 and file_digest(draft, "md5") != download.md5:
-                    raise OSError(f"its MD5 checksum is not {download.md5}")
-    except http.client.HTTPException as error:
-        raise OSError(f"the transfer broke off: {error!r}") from error
-
-
-@contextmanager
-def reading(path: Path | str) -> Iterator[None]:
-    """Turn a parser's failure into a message that names the file."""
-    try:
-        yield
-    except UsageError:
-        raise
-    except Exception as error:  # Parsers of damaged files raise anything.
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).strip().rstrip(".")
-        remedy = "Replace it with a whole copy in the expected format."
-        raise UsageError(f"Cannot read {path}: {cause or repr(error)}. {remedy}") from error
-
-
-def read_bytes(path: Path) -> bytes:
-    """A file's content, unzipped if its name ends in `.gz`."""
-    with reading(path):
-        return gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
-
-
-def read_text(path: Path) -> str:
-    from charset_normalizer import from_bytes
-
-    text = from_bytes(read_bytes(path)).best()
-    if text is None:
-        raise UsageError(f"{path} is not text. Save it as CSV in UTF-8, or as .xlsx.")
-    return str(text)
 
 
 def unpack(archive: Path, folder: Path) -> None:

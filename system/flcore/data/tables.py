@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from flcore.data.cells import SEPARATORS, column_key
-from flcore.data.raw import read_text, reading
+from flcore.data.reading import read_text, reading
 from flcore.errors import UsageError
 from flcore.names import unknown_name
 

@@ -19,7 +19,7 @@ from flcore.engine.faults import is_out_of_memory
 from flcore.errors import RunError, UsageError
 from flcore.executors import wire
 from flcore.executors.session import Session
-from flcore.files import Outlasting
+from flcore.printing import Outlasting
 from flcore.training import pulse
 
 _PULSE_SECONDS = 0.2

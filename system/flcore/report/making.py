@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from flcore.errors import UsageError
-from flcore.files import default_folder, say
+from flcore.files import chosen_folder
 from flcore.names import fold, unknown_name
+from flcore.printing import say
 from flcore.report import tables
 from flcore.report.comparison import Comparison, compare
 from flcore.report.grouping import grouped
@@ -39,7 +40,7 @@ class Report:
 def make_report(*paths: str | os.PathLike[str], quiet: bool = False, **options: Any) -> Report:
     """Report on result files, or on folders of them. The options are the long flags of `flcore report`."""
     return report_on(
-        [*map(Path, paths)] or [default_folder("results")], report_options(options), teller(quiet)
+        [*map(Path, paths)] or [chosen_folder(None, "results")], report_options(options), teller(quiet)
     )
 
 

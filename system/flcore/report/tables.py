@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from flcore.names import for_spreadsheet
+from flcore.printing import for_spreadsheet
 from flcore.report.comparison import Comparison, Row, side_by_side
 from flcore.report.measures import BEST_ON_TEST, TABLES, Column, measures
 from flcore.report.statistics import CONFIDENCE, Estimate

@@ -9,7 +9,8 @@ from typing import Any, TextIO, TypeVar
 
 import numpy as np
 
-from flcore.files import say, writing_to
+from flcore.files import writing_to
+from flcore.printing import say
 from flcore.results.result import Result
 
 T = TypeVar("T")

@@ -15,7 +15,8 @@ import pandas as pd
 from flcore.config import Config
 from flcore.data import open_dataset, prepare
 from flcore.errors import RunError, UsageError
-from flcore.files import chosen_folder, replacing, say
+from flcore.files import chosen_folder, replacing
+from flcore.printing import say
 from flcore.report.making import Report, report_on, teller
 from flcore.report.tables import as_csv
 from flcore.results.files import RunFiles

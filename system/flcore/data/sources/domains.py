@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from flcore.data.downloads import Download
 from flcore.data.images import decoded, pixels
-from flcore.data.raw import Download, Raw, reading
+from flcore.data.raw import Raw
+from flcore.data.reading import reading
 from flcore.data.samples import Samples, numbered
 from flcore.data.sources.listings import located, matlab, whole_numbers, word_table
 from flcore.data.sources.photos import PHOTO

@@ -12,7 +12,8 @@ import numpy as np
 
 from flcore.data.arrays import checked_labels, checked_samples
 from flcore.data.images import decoded
-from flcore.data.raw import Raw, read_bytes, reading
+from flcore.data.raw import Raw
+from flcore.data.reading import read_bytes, reading
 from flcore.data.samples import Samples, Texts, numbered, offsets_of
 from flcore.data.sources.listings import located
 from flcore.data.sources.registry import register_dataset

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from flcore.data.raw import Raw, read_text, reading
+from flcore.data.raw import Raw
+from flcore.data.reading import read_text, reading
 from flcore.data.tables import Table
 from flcore.errors import UsageError
 

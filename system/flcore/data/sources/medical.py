@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from flcore.data.downloads import Download
 from flcore.data.images import decoded
-from flcore.data.raw import Download, Raw
+from flcore.data.raw import Raw
 from flcore.data.samples import Samples, numbered
 from flcore.data.sources.listings import located, whole_numbers, word_table
 from flcore.data.sources.photos import PHOTO

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from flcore.data.cells import number_text
-from flcore.data.raw import Download, Raw
+from flcore.data.downloads import Download
+from flcore.data.raw import Raw
 from flcore.data.samples import Samples, second_is_test
 from flcore.data.sources.registry import google_drive, register_dataset
 from flcore.data.tables import Row, read_sheet

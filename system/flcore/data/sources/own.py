@@ -15,7 +15,8 @@ from flcore.data import columns
 from flcore.data.arrays import checked_labels, checked_samples, is_text
 from flcore.data.cells import column_key
 from flcore.data.images import Shape, decoded
-from flcore.data.raw import Raw, reading
+from flcore.data.raw import Raw
+from flcore.data.reading import reading
 from flcore.data.samples import Samples, Texts, first_few, numbered
 from flcore.data.settings import flag
 from flcore.data.sources.leaf import own_leaf

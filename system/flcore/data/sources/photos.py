@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from flcore.data.downloads import Download
 from flcore.data.images import decoded
-from flcore.data.raw import Download, Raw, reading
+from flcore.data.raw import Raw
+from flcore.data.reading import reading
 from flcore.data.samples import Samples, numbered, second_is_test
 from flcore.data.sources.listings import located, matlab, whole_numbers, word_table
 from flcore.data.sources.registry import register_dataset

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from flcore.data.raw import Download, Raw
+from flcore.data.downloads import Download
+from flcore.data.raw import Raw
 from flcore.data.samples import Samples
 from flcore.names import Registry
 

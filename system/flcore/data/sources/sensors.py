@@ -4,7 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from flcore.data.raw import Download, Raw, read_text, reading
+from flcore.data.downloads import Download
+from flcore.data.raw import Raw
+from flcore.data.reading import read_text, reading
 from flcore.data.samples import Samples, second_is_test
 from flcore.data.sources.registry import register_dataset
 from flcore.errors import UsageError
