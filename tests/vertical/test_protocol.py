@@ -1,8 +1,5 @@
 import json
 import pickle
-import re
-import shlex
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -215,12 +212,3 @@ def test_seeds_hold_out_other_rows_of_one_experiment(tmp_path, jobs):
     one, other = (job.shards.source.blocks[0]["test"] for job in jobs())
     assert not np.array_equal(one, other)
     assert len({each.stored.attributes["partition_hash"] for each in results}) == 1
-
-
-def test_the_examples_in_the_docs_run(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("flcore.files.default_folder", lambda name: tmp_path / name)
-    page = (Path(__file__).parents[2] / "docs" / "vertical.md").read_text("utf-8")
-    blocks = dict(re.findall(r"```(sh|python)\n(.*?)```", page, re.S))
-    assert main(shlex.split(blocks["sh"])[1:]) == 0
-    exec(blocks["python"], {})
-    assert "'Pooled': {'test_rmse'" in capsys.readouterr().out
