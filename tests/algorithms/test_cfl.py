@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from scipy.cluster.hierarchy import fcluster, linkage
+from scipy.cluster.hierarchy import cut_tree, linkage
 from scipy.spatial.distance import pdist, squareform
 
 from flcore.algorithms.clustered.cfl import bipartition
@@ -16,7 +16,7 @@ ALWAYS = {"dataset": CAMPS, "eps1": 100, "warmup_rounds": 1}
 
 def halves(distances):
     """By SciPy, with the first row's half first."""
-    labels = fcluster(linkage(distances, "complete"), 2, "maxclust")
+    labels = cut_tree(linkage(distances, "complete"), 2).ravel()
     return [np.flatnonzero(side).tolist() for side in (labels == labels[0], labels != labels[0])]
 
 

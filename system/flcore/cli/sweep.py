@@ -21,7 +21,7 @@ def _parser() -> Parser:
 
     add = parser.add_argument_group("in place of the file's values").add_argument
     add("--seed", nargs="+", metavar="S")
-    add("-gr", metavar="T", help="a larger number extends the runs")
+    add("-gr", "--global_rounds", metavar="T", help="a larger number extends the runs")
     add("--precision", metavar="X")
     add("--optimizer", metavar="X")
 
@@ -31,7 +31,7 @@ def _parser() -> Parser:
     add("--workers", metavar="N", help="runs at once (default: one a card, or else one a core)")
     add("--threads", metavar="N", help="CPU threads a run (default: 1)")
     add("-dev", "--device", metavar="cpu|cuda|mps")
-    add("-did", metavar="0,1", help="cards to spread the runs over")
+    add("-did", "--device_id", metavar="0,1", help="cards to spread the runs over")
 
     add = parser.add_argument_group("files").add_argument
     add("--data-dir", metavar="DIR", help="default: dataset/")
