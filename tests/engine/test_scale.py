@@ -1,5 +1,7 @@
 """Many clients: state on disk, a scored sample, and noticing a run that does not learn."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -166,6 +168,21 @@ def test_a_run_that_stays_at_chance_is_warned_once(signal, warnings, tmp_path):
         "local_learning_rate": 0.1,
     }
     assert log_of(run(tmp_path, FLAGS | flags, dataset=data)).count("Likely causes") == warnings
+
+
+@pytest.mark.parametrize("algorithm", ["Ditto", "FedBuff"])
+def test_a_run_frees_its_tensors_without_the_garbage_collector(algorithm, tmp_path):
+    flags = FLAGS | {"algorithm": algorithm, "checkpoint_every": 1}
+    run(tmp_path, flags, global_rounds=2)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        run(tmp_path, flags)
+        gc.collect()
+        assert not [each for each in gc.garbage if type(each) in (torch.Tensor, torch.nn.Parameter)]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
 
 
 def test_tensorboard_gets_the_scores_once_across_a_resume(tmp_path, crash_at):

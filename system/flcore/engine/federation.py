@@ -2,11 +2,13 @@
 
 import itertools
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from fractions import Fraction
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -53,7 +55,9 @@ class Federation:
         self.station, self.job, self.cfg = station, station.job, station.job.cfg
         self._tell, self._progress = tell, progress
         self._workspace = Workspace(station.site)
-        self.server = self.job.method.server(station.setting, self._workspace, self._ask)
+        # Held weakly, or a finished run would keep its data and states until some later garbage collection.
+        ask = partial(Federation._ask, weakref.proxy(self))
+        self.server = self.job.method.server(station.setting, self._workspace, ask)
         self.train_sizes = self.job.shards.sizes("train")
         self.population = Population(self.cfg, self.job.shards, self.train_sizes, self.job.seed)
         self.candidates = np.flatnonzero(self.population.sizes)

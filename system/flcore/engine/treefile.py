@@ -2,8 +2,9 @@
 
 import json
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -29,23 +30,18 @@ def write(path: Path, trees: Mapping[str, Tree]) -> None:
     names: dict[int, str] = {}
     storages: set[int] = set()
 
-    def encode(node: Tree) -> Any:
-        if isinstance(node, Tensor):
-            if id(node) not in names:
-                names[id(node)] = str(len(names))
-                address = node.untyped_storage().data_ptr()
-                # safetensors refuses tensors that share memory.
-                stored[names[id(node)]] = node.to("cpu", copy=address in storages)
-                storages.add(address)
-            return {"tensor": names[id(node)]}
-        if isinstance(node, Mapping):
-            return {"dict": [[encode(key), encode(value)] for key, value in node.items()]}
-        if isinstance(node, list | tuple):
-            return {"list" if isinstance(node, list) else "tuple": list(map(encode, node))}
-        return node
+    def name_of(tensor: Tensor) -> str:
+        if id(tensor) not in names:
+            names[id(tensor)] = str(len(names))
+            address = tensor.untyped_storage().data_ptr()
+            # safetensors refuses tensors that share memory.
+            stored[names[id(tensor)]] = tensor.to("cpu", copy=address in storages)
+            storages.add(address)
+        return names[id(tensor)]
 
     metadata = {
-        _TREE + name: json.dumps(encode(tree), default=lambda key: key.item()) for name, tree in trees.items()
+        _TREE + name: json.dumps(_encoded(tree, name_of), default=lambda key: key.item())
+        for name, tree in trees.items()
     }
     checksum = _checksum(metadata, (stored[name] for name in sorted(stored)))
     with replacing(path) as draft:
@@ -69,23 +65,33 @@ def verified_names(path: Path) -> list[str]:
 
 
 def read(path: Path, name: str) -> Tree:
-    loaded: dict[str, Tensor] = {}
-
-    def decode(node: Any) -> Tree:
-        if not isinstance(node, dict):
-            return node
-        ((kind, content),) = node.items()
-        if kind == "tensor":
-            if content not in loaded:
-                # Cloned, so that it is aligned in memory as it was and no longer holds the file open.
-                loaded[content] = file.get_tensor(content).clone()
-            return loaded[content]
-        if kind == "dict":
-            return {decode(key): decode(value) for key, value in content}
-        return {"list": list, "tuple": tuple}[kind](map(decode, content))
-
     with _opened(path) as file:
-        return decode(json.loads(file.metadata()[_TREE + name]))
+        # Cloned, so that it is aligned in memory as it was and no longer holds the file open.
+        load = cache(lambda key: file.get_tensor(key).clone())
+        return _decoded(json.loads(file.metadata()[_TREE + name]), load)
+
+
+# These two are not nested in their callers: a closure that calls itself is a cycle, which would keep every
+# tensor alive until the next garbage collection.
+def _encoded(node: Tree, name_of: Callable[[Tensor], str]) -> Any:
+    if isinstance(node, Tensor):
+        return {"tensor": name_of(node)}
+    if isinstance(node, Mapping):
+        return {"dict": [[_encoded(key, name_of), _encoded(value, name_of)] for key, value in node.items()]}
+    if isinstance(node, list | tuple):
+        return {"list" if isinstance(node, list) else "tuple": [_encoded(each, name_of) for each in node]}
+    return node
+
+
+def _decoded(node: Any, load: Callable[[str], Tensor]) -> Tree:
+    if not isinstance(node, dict):
+        return node
+    ((kind, content),) = node.items()
+    if kind == "tensor":
+        return load(content)
+    if kind == "dict":
+        return {_decoded(key, load): _decoded(value, load) for key, value in content}
+    return {"list": list, "tuple": tuple}[kind](_decoded(each, load) for each in content)
 
 
 @contextmanager
