@@ -11,6 +11,7 @@ from flcore.data import Samples
 from flcore.data.schemes import SCHEMES, Deal, apportion
 from flcore.data.splitting import held_out
 from flcore.errors import UsageError
+from flcore.training.shards import Shards
 
 SPLITS = ("train", "validation", "test")
 quick = settings(
@@ -290,3 +291,30 @@ def test_concept_shift_permutes_the_labels_of_some_clients(plain_and_shifted):
         }
         assert sorted(new for _, new in renamed) == list(range(5))
         assert any(old != new for old, new in renamed) == (client >= 2)
+
+
+@pytest.mark.parametrize("overlap", [0, 1])
+def test_a_runs_own_validation_split_keeps_related_samples_apart(partitioned, overlap):
+    rows, length = np.arange(600), 30 if overlap else 5
+    samples = Samples(
+        rows[:, None].astype(np.float32), rows // length % 2, groups=rows // length, overlap=overlap
+    )
+    shards = Shards(partitioned(samples, partition="iid", clients=2), validation_share=0.2)
+    for client in (0, 1):
+        trained, validated = (shards.load([client], split)[0].ravel() for split in ("train", "validation"))
+        assert (len(trained), len(validated)) == (
+            shards.sizes("train")[client],
+            shards.sizes("validation")[client],
+        )
+        assert 0.15 < len(validated) / shards.source.sizes("train")[client] < 0.25
+        is_related = trained[:, None] // length == validated // length
+        if overlap:
+            is_related &= abs(trained[:, None] - validated) <= overlap
+        assert not is_related.any()
+
+
+def test_clients_of_one_group_each_cannot_be_validated(partitioned):
+    rows = np.arange(40)
+    samples = Samples(rows[:, None].astype(np.float32), rows // 10 % 2, groups=rows // 10)
+    with pytest.raises(UsageError, match="one group of related training samples"):
+        Shards(partitioned(samples, partition="iid", clients=2), validation_share=0.2).sizes("train")

@@ -5,6 +5,7 @@ import numpy as np
 from flcore.data.samples import offsets_of, ranks_within
 
 TRAIN, VALIDATION, TEST = range(3)
+LEFT_OUT = -1
 
 
 def held_out(owner: np.ndarray, keys: np.ndarray, kept_share: float) -> np.ndarray:
@@ -44,3 +45,12 @@ def straddling(rows: np.ndarray, groups: np.ndarray, split: np.ndarray, overlap:
         marked[:-step] |= near & (split[:-step] < split[step:])
         marked[step:] |= near & (split[step:] < split[:-step])
     return marked
+
+
+def carved(rows: np.ndarray, owner: np.ndarray, groups: np.ndarray, overlap: int, share: float) -> np.ndarray:
+    """The split of each training sample, once `share` of each client's are for validation."""
+    order = np.argsort(rows)
+    keys = split_keys(groups[order], overlap > 0, np.random.default_rng(0))
+    split = np.where(held_out(owner[order], keys, 1 - share), VALIDATION, TRAIN).astype(np.int8)
+    split[straddling(rows[order], groups[order], split, overlap)] = LEFT_OUT
+    return split[np.argsort(order)]

@@ -16,9 +16,10 @@ from flcore.data.prepared import PreparedData, spec_of
 from flcore.data.samples import SPLITS
 from flcore.data.settings import Settings
 from flcore.data.shifts import check_shifts
-from flcore.data.spec import Split
-from flcore.data.splitting import TRAIN
+from flcore.data.spec import FederatedData, Split
+from flcore.data.splitting import TRAIN, VALIDATION, carved
 from flcore.data.store import STORE
+from flcore.errors import UsageError
 
 
 def write_partition(draft: Path, store: Bundle, partition: Partition, settings: Settings) -> Bundle:
@@ -88,3 +89,20 @@ class StoredData(PreparedData):
 
     def _unshifted_labels(self, client: int, split: int) -> np.ndarray:
         return self._mapped.labels[self.partition.rows(client, split)]
+
+
+def carved_in_groups(data: FederatedData, share: float) -> list[np.ndarray] | None:
+    """The split of each client's training samples, with related ones together. None if none are related."""
+    if not (isinstance(data, StoredData) and isinstance(data.partition, Partition)):
+        return None
+    if "groups" not in (store := data._mapped.store):
+        return None
+    owner, split = data.partition.cells()
+    rows, owner = data.partition.indices[split == TRAIN].astype(np.int64), owner[split == TRAIN]
+    split = carved(rows, owner, store["groups"][rows].astype(np.int64), store.meta["overlap"], share)
+    if VALIDATION not in split:
+        raise UsageError(
+            f"Each client of {data.name} has one group of related training samples, so none can be set aside "
+            "for validation. Prepare it with fewer clients, or with --group none."
+        )
+    return np.split(split, data.sizes("train").cumsum()[:-1])

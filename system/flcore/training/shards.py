@@ -6,7 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
+from flcore.data.samples import SPLITS
 from flcore.data.spec import DataSpec, FederatedData, Split
+from flcore.data.stored import carved_in_groups
 from flcore.training.streams import generator
 
 
@@ -30,6 +32,8 @@ class Shards:
             return self._few_shot_sizes
         if split == "test" or not self.validation_share:
             return self.source.sizes(split)
+        if self._grouped_splits:
+            return np.array([np.count_nonzero(each == SPLITS.index(split)) for each in self._grouped_splits])
         whole = self.source.sizes("train")
         return self._held_out(whole) if split == "validation" else whole - self._held_out(whole)
 
@@ -48,6 +52,10 @@ class Shards:
         clients = range(self.source.num_clients)
         return np.array([len(self._kept(i, "train", self.source.labels(i, "train"))) for i in clients])
 
+    @cached_property
+    def _grouped_splits(self) -> list[np.ndarray] | None:
+        return carved_in_groups(self.source, self.validation_share) if self.validation_share else None
+
     def _held_out(self, sizes: np.ndarray) -> np.ndarray:
         """At least one sample, unless that would leave none to train on."""
         return np.minimum(
@@ -64,7 +72,9 @@ class Shards:
     def _kept(self, client: int, split: Split, labels: np.ndarray) -> np.ndarray:
         """The rows of the client's stored training samples that are in `split`."""
         rows = np.arange(len(labels))
-        if self.validation_share:
+        if self._grouped_splits:
+            rows = rows[self._grouped_splits[client] == SPLITS.index(split)]
+        elif self.validation_share:
             places = generator(("validation", client)).permutation(len(rows))
             rows = rows[(places < self._held_out(np.array(len(rows)))) == (split == "validation")]
         if split == "train" and self.few_shot:
