@@ -1,6 +1,7 @@
 """Look-up by name, forgiving of case, `_` and `-`."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 from typing import Generic, TypeVar
 
@@ -15,6 +16,10 @@ _FORMER_NAMES = {"resnet": "resnet18", "mobilenetv2": "mobilenet", "feddistill":
 
 def fold(name: str) -> str:
     return name.casefold().replace("_", "").replace("-", "")
+
+
+def can_name_a_file(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.+-]*", name))
 
 
 def unknown_name(what: str, name: str, known: Iterable[str]) -> UsageError:

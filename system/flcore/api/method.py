@@ -1,6 +1,5 @@
 """How a method describes itself."""
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,7 +10,7 @@ from flcore.api.server import Server
 from flcore.data.spec import DataSpec
 from flcore.errors import UsageError
 from flcore.models import Architecture, Model
-from flcore.names import Registry
+from flcore.names import Registry, can_name_a_file
 from flcore.options import Options
 
 
@@ -60,7 +59,7 @@ METHODS: Registry[Method] = Registry("algorithm")
 
 def register(method: Method) -> Method:
     """Make the method known by its name, in place of any that had it."""
-    if not re.fullmatch(r"\w[\w.+-]*", method.name):
+    if not can_name_a_file(method.name):
         raise UsageError(f"{method.name!r} cannot name a method's files. Use letters, digits and _ . + -")
     for part, kind in ((method.server, Server), (method.client, Client), (method.options, Options)):
         if not (isinstance(part, type) and issubclass(part, kind)):

@@ -1,6 +1,5 @@
 """Finding a data set under the data folder, and preparing it when it is not there."""
 
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,7 +20,7 @@ from flcore.data.stored import StoredData, write_partition
 from flcore.data.summary import describe, write_summary
 from flcore.data.synthetic import SyntheticData, write_synthetic
 from flcore.errors import UsageError
-from flcore.names import fold, unknown_name
+from flcore.names import can_name_a_file, fold, unknown_name
 
 
 def open_dataset(name: str, data_dir: Path, say: Say) -> PreparedData:
@@ -57,7 +56,7 @@ def prepare(
         source = DATASETS[source]
     origin = open_dataset(source, data_dir, say) if isinstance(source, str) else source
     name = name or origin.name
-    if not re.fullmatch(r"\w[\w.+-]*", name):
+    if not can_name_a_file(name):
         raise UsageError(f"{name!r} cannot name a data set. Use letters, digits, '_', '-' and '.'.")
     with _writing(data_dir.absolute(), say):
         return _prepare(origin, settings, raw, name, data_dir.absolute(), say)

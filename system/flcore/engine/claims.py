@@ -1,7 +1,5 @@
 """Which files an experiment writes, when others with the same `-go` may be running beside it."""
 
-import hashlib
-import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -9,6 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from flcore.data.bundle import digest_of
 from flcore.engine.identity import telling_settings
 from flcore.engine.job import Job
 from flcore.errors import UsageError
@@ -27,7 +26,7 @@ def claimed(job: Job, tell: Callable[[str], None]) -> Iterator[Job]:
     PFLlib's scripts start many runs at once that differ in settings but not in name. All but the first
     get a goal made from their settings, where the same command finds them again.
     """
-    digest = hashlib.sha256(json.dumps(telling_settings(job), sort_keys=True).encode()).hexdigest()
+    digest = digest_of(telling_settings(job))
     tagged = replace(job, cfg=job.cfg.replace(goal=f"{job.cfg.goal}-{digest[:6]}"))
     with ExitStack() as held:
         if not _claim(tagged, held):

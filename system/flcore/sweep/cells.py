@@ -1,8 +1,6 @@
 """One run of a sweep: its file, how it is made, and what the sweep may learn from it."""
 
 import contextlib
-import hashlib
-import json
 import shutil
 import time
 import traceback
@@ -16,6 +14,7 @@ import numpy as np
 import flcore
 from flcore.algorithms import METHODS
 from flcore.api import Method
+from flcore.data.bundle import digest_of
 from flcore.errors import DivergedError, RunError, UsageError
 from flcore.files import replacing
 from flcore.models import MODELS, Architecture
@@ -69,7 +68,7 @@ class Outcome:
 
 
 def fingerprint(*values: Any) -> str:
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:10]
+    return digest_of(values)[:10]
 
 
 def run_cell(cell: Cell) -> Outcome:

@@ -1,7 +1,6 @@
 """Running a sweep and reporting on it: the command line and the Python API both end here."""
 
 import os
-import re
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -16,6 +15,7 @@ from flcore.config import Config
 from flcore.data import open_dataset, prepare
 from flcore.errors import RunError, UsageError
 from flcore.files import chosen_folder, replacing
+from flcore.names import can_name_a_file
 from flcore.printing import say
 from flcore.report.making import Report, report_on, teller
 from flcore.report.tables import as_csv
@@ -50,7 +50,7 @@ def run_sweep(name: str | os.PathLike[str], *, quiet: bool = False, **keys: Any)
     """
     if Path(name).suffix.lower() == ".toml":
         return carry_out(read_sweep(Path(name).expanduser(), keys), teller(quiet))
-    if not re.fullmatch(r"\w[\w.+-]*", str(name)):
+    if not can_name_a_file(str(name)):
         raise UsageError(f"{name!r} cannot name a folder of results. Use letters, digits and _ . + -")
     flags = {"fresh": keys.pop("fresh", False)}
     return carry_out(sweep_of(str(name), keys, Path.cwd(), flags), teller(quiet))

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import re
 import tomllib
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from flcore.config import Config, Files, Hardware
 from flcore.data import Settings
 from flcore.errors import UsageError
 from flcore.models import find_architecture
-from flcore.names import fold, unknown_name
+from flcore.names import can_name_a_file, fold, unknown_name
 from flcore.options import Options, option
 from flcore.planning import method_flags
 from flcore.plugins import load_plugins
@@ -270,7 +269,7 @@ def _partitions(
             )
         for point in _points(axes):
             name = title + "".join(f"-{key}{point[key]}" for key in axes if len(axes[key]) > 1)
-            if not re.fullmatch(r"\w[\w.+-]*", name) or fold(name) in taken:
+            if not can_name_a_file(name) or fold(name) in taken:
                 raise UsageError(f"{name!r} is taken, or cannot name a folder. Rename [data.{title}].")
             settings = Settings(**{key: _typed(key, each, kinds[key]) for key, each in point.items()})
             partitions[name] = Partition(source, settings, given_raw.get(fold(source), folder))
