@@ -7,7 +7,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from flcore.executors.lanes import LaneExecutor
-from flcore.training.replay import NotRecordableError
+from flcore.training.program import NotRecordableError
 from flcore.trees import map_tensors
 
 
@@ -61,6 +61,9 @@ class FakeCard:
 
     def refusals(self):
         return self.refused
+
+    def insist_on(self, size):
+        pass
 
     def new_stream(self):
         self.streams += 1

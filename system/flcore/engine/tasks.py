@@ -83,6 +83,7 @@ class Task:
             ) from error
         finally:
             workspace.scratch.take_back()
+            workspace.read_only = ()
         outcome.notes, workspace.notes[:] = workspace.notes[:], []
         return outcome
 
@@ -116,6 +117,7 @@ class ClientTask(Task):
         client.state, client.round = State(**state), self.round
         message = moved({**shared, **self.private}, device)
         seed_everything((job.seed, self.round, self.client, hook, "call"), device)
+        workspace.read_only = [state, message, client.initial]
         with read_only([state, message], f"{type(client).__name__}.{hook}"):
             yield client, message
 

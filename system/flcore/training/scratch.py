@@ -127,6 +127,9 @@ class ScratchPool:
     def holds(self, module: nn.Module) -> bool:
         return module in self._anatomies
 
+    def owns(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage().data_ptr() in self._storages
+
     def anatomy(self, module: nn.Module) -> Anatomy:
         """Of any module; for the pool's own, the same object for as long as it is true."""
         known = self._anatomies.get(module)
@@ -147,8 +150,7 @@ class ScratchPool:
         def detach(leaf: Any) -> Any:
             if not isinstance(leaf, Tensor):
                 return _plain(leaf)
-            storage = leaf.untyped_storage()
-            is_own = storage.data_ptr() not in self._storages and storage.nbytes() == leaf.nbytes
+            is_own = not self.owns(leaf) and leaf.untyped_storage().nbytes() == leaf.nbytes
             if is_own and not leaf.requires_grad and leaf.is_contiguous():
                 return leaf
             if id(leaf) not in copies:

@@ -13,12 +13,14 @@ from flcore.config import Config
 from flcore.data.spec import Split
 from flcore.models import Model
 from flcore.training.augment import crop_and_flip
-from flcore.training.replay import Recorder, Replayer
+from flcore.training.program import Recorder
+from flcore.training.replay import Replayer
 from flcore.training.samples import Chunk, Samples, upload
 from flcore.training.scratch import ScratchPool, Template
 from flcore.training.shards import Shards
 from flcore.training.streams import Key, generator, global_streams_kept, seed_everything
 from flcore.training.update import Operands, Rule, Update, autocast, run_plainly
+from flcore.trees import Tree
 
 _CPU_SCORING_BATCH = 128
 _GPU_SCORING_ELEMENTS = 2**22
@@ -74,6 +76,8 @@ class Workspace:
         self.share_of_work = Fraction(1)
         """Of the steps of each training pass, for a client that the simulation cuts short."""
         self.steps = 0
+        self.read_only: Tree = ()
+        """What the client at work has not made itself, and other lanes may be reading."""
         self._replayer = Replayer(record, self.scratch, self.notes.append) if record else None
 
     @property
@@ -115,11 +119,10 @@ class Workspace:
     ) -> tuple[Tensor, int]:
         """Run the steps, and return their mean loss and their number."""
         chunks, before = self.chunks(data, epochs, batch_size, key, model), self.steps
+        total = None
         if self._replayer:
-            total = self._replayer.program(rule, model, operands, data, batch_size).run(
-                operands, chunks, rate
-            )
-        else:
+            total = self._replayer.run(rule, model, operands, data, batch_size, chunks, rate, self.read_only)
+        if total is None:
             total = data.y.new_zeros((), dtype=data.dtype)
             run_plainly(Update(rule, model, operands), chunks, rate, total)
         steps = self.steps - before
