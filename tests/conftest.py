@@ -9,6 +9,9 @@ from unittest import mock
 import pytest
 import torch
 
+from flcore.algorithms import METHODS
+from flcore.algorithms.baselines.fedavg import FedAvgClient, FedAvgServer
+from flcore.api import Method
 from flcore.data import open_dataset
 from flcore.engine.federation import Federation
 from flcore.executors.pool import stop_spare_workers
@@ -57,6 +60,18 @@ def crash_at():
             yield
 
     return crashing
+
+
+@pytest.fixture
+def own_method(monkeypatch):
+    """Registers, for one test, a FedAvg whose local update is the given function."""
+    monkeypatch.setattr(METHODS, "_entries", dict(METHODS._entries))
+
+    def named(update):
+        METHODS.add("Mine", Method("Mine", FedAvgServer, type("Mine", (FedAvgClient,), {"update": update})))
+        return "Mine"
+
+    return named
 
 
 @pytest.fixture(scope="session")

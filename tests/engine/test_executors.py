@@ -19,19 +19,7 @@ from tests.cards import FakeCard, on_cards
 from tests.tracing import Trace, assert_close, assert_same
 
 
-@pytest.fixture
-def method(monkeypatch):
-    """Registers, for one test, a FedAvg whose local update is the given function."""
-    monkeypatch.setattr(METHODS, "_entries", dict(METHODS._entries))
-
-    def named(update):
-        METHODS.add("Mine", Method("Mine", FedAvgServer, type("Mine", (FedAvgClient,), {"update": update})))
-        return "Mine"
-
-    return named
-
-
-def test_a_loop_of_ones_own_meets_the_batches_of_fit(method):
+def test_a_loop_of_ones_own_meets_the_batches_of_fit(own_method):
     def update(self, model, msg):
         optimizer = torch.optim.SGD(model.parameters(), lr=self.rate)
         for batch in self.batches(model):
@@ -40,16 +28,16 @@ def test_a_loop_of_ones_own_meets_the_batches_of_fit(method):
             optimizer.step()
 
     flags = {"dataset": toys.clients("text"), "model": "LSTM", "feature_dim": 4}
-    assert_close(Trace(method(update), **flags).server(), Trace("FedAvg", **flags).server())
+    assert_close(Trace(own_method(update), **flags).server(), Trace("FedAvg", **flags).server())
 
 
-def test_one_clients_changes_to_a_scratch_model_reach_no_other(method):
+def test_one_clients_changes_to_a_scratch_model_reach_no_other(own_method):
     def update(self, model, msg):
         self.fit(model)
         model.head.requires_grad_(False)
         model.base[2] = nn.ReLU()
 
-    assert_same(Trace(method(update)).server(), Trace("FedAvg").server())
+    assert_same(Trace(own_method(update)).server(), Trace("FedAvg").server())
 
 
 @pytest.mark.parametrize(
@@ -60,12 +48,12 @@ def test_one_clients_changes_to_a_scratch_model_reach_no_other(method):
         (lambda self, model, msg: 1 / 0, flcore.RunError, r"(?s)Client 0.*in <lambda>.*ZeroDivisionError"),
     ],
 )
-def test_mistakes_in_a_method_are_explained(method, update, error, complaint):
+def test_mistakes_in_a_method_are_explained(own_method, update, error, complaint):
     with pytest.raises(error, match=complaint):
-        Trace(method(update))
+        Trace(own_method(update))
 
 
-def test_clients_answer_a_server_that_reads_no_replies(method):
+def test_clients_answer_a_server_that_reads_no_replies(own_method):
     class Asking(FedAvgServer):
         def setup(self):
             super().setup()
@@ -107,9 +95,9 @@ def scaled(model, batch, factor):
         ),
     ],
 )
-def test_a_step_that_cannot_be_replayed_runs_plainly_and_says_why(method, update, reason):
+def test_a_step_that_cannot_be_replayed_runs_plainly_and_says_why(own_method, update, reason):
     flags = {"dataset": toys.clients(sizes=(12, 3)), "rounds": 34 if reason == "varying" else 2}
-    replayed = Trace(method(update), executor=on_cards(FakeCard(), workers=1), **flags)
+    replayed = Trace(own_method(update), executor=on_cards(FakeCard(), workers=1), **flags)
     (note,) = set(replayed.notes)
     assert reason in note
     assert_close(replayed.server(), Trace("Mine", **flags).server())
@@ -151,7 +139,7 @@ def test_lanes_follow_free_memory(lane_bytes, lanes):
 
 
 @pytest.mark.parametrize("lanes_that_fit", [2, 0])
-def test_running_out_of_memory_lowers_concurrency(method, lanes_that_fit):
+def test_running_out_of_memory_lowers_concurrency(own_method, lanes_that_fit):
     def update(self, model, msg):
         self.fit(model)
         if card.streams > lanes_that_fit:
@@ -159,12 +147,12 @@ def test_running_out_of_memory_lowers_concurrency(method, lanes_that_fit):
 
     card = FakeCard()
     if lanes_that_fit:
-        run = Trace(method(update), executor=on_cards(card), **TEN)
+        run = Trace(own_method(update), executor=on_cards(card), **TEN)
         assert "ran out of memory" in run.notes[0]
         assert_same(run.server(), Trace("FedAvg", **TEN).server())
     else:
         with pytest.raises(flcore.RunError, match=r"out of memory.*lower -lbs"):
-            Trace(method(update), executor=on_cards(card), **TEN)
+            Trace(own_method(update), executor=on_cards(card), **TEN)
 
 
 def test_state_beyond_the_allowance_leaves_the_card(monkeypatch):
@@ -193,13 +181,13 @@ def test_card_numbers_are_checked_against_what_is_visible(monkeypatch):
         devices.resolve_device(Config(device_id="7,8"), pytest.fail)
 
 
-def test_a_refusal_of_memory_that_a_library_hid_is_told(method):
+def test_a_refusal_of_memory_that_a_library_hid_is_told(own_method):
     def update(self, model, msg):
         card.refused += self.round
 
     card = FakeCard()
     card.refused = 5  # Of an earlier run in this process.
-    assert not Trace(method(update), executor=on_cards(card), **TEN).notes
+    assert not Trace(own_method(update), executor=on_cards(card), **TEN).notes
     assert "last bits may differ" in Trace("Mine", executor=on_cards(card), **TEN | {"rounds": 2}).notes[0]
 
 

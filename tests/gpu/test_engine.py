@@ -10,8 +10,9 @@ from torch import nn
 import flcore
 from flcore.engine.federation import Federation
 from flcore.models import MODELS
-from tests import toys
+from tests import steps, toys
 from tests.comparing import assert_same_run, log_of, run, weights_of
+from tests.on_cards import FEATURES, check_feature, check_habit
 
 IMAGES = toys.clients("image", (95, 60, 41, 30, 12, 3))
 BASE = {"dataset": IMAGES, "global_rounds": 3, "batch_size": 5}
@@ -62,8 +63,18 @@ def test_lanes_do_not_change_the_bits(more, tmp_path):
     assert_same_run(run(tmp_path / "many", flags), run(tmp_path / "one", flags, executor="serial"))
 
 
+@pytest.mark.parametrize("habit", steps.HABITS)
+def test_a_users_step_does_on_a_card_what_it_does_on_a_cpu(habit, own_method):
+    check_habit(habit, own_method)
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_a_run_resumed_on_every_card_has_the_bits_of_one_lane(feature, tmp_path, crash_at):
+    check_feature(feature, tmp_path, crash_at, cards=torch.cuda.device_count())
+
+
 @pytest.mark.parametrize("call", ["factor", "solve"])
-def test_cusolver_gives_the_same_bits_on_every_stream(call):
+def test_linear_algebra_gives_the_same_bits_on_every_stream(call):
     """pFedFDA's two calls by themselves, at the sizes of `CNN`."""
     rows, right = torch.randn(8, 512, device="cuda"), torch.randn(512, 3, device="cuda")
     matrix = rows.T @ rows + torch.eye(512, device="cuda")
@@ -71,10 +82,10 @@ def test_cusolver_gives_the_same_bits_on_every_stream(call):
     torch.cuda.synchronize()
     for stream in [torch.cuda.Stream() for _ in range(10)] * 2:
         with stream:
-            is_solving = call == "solve"
-            answers.append(
-                torch.cholesky_solve(right, factor) if is_solving else torch.linalg.cholesky_ex(matrix).L
-            )
+            if call == "solve":
+                answers.append(torch.linalg.solve_triangular(factor, right, upper=False))
+            else:
+                answers.append(torch.linalg.cholesky_ex(matrix).L)
     torch.cuda.synchronize()
     assert [torch.equal(answer, answers[0]) for answer in answers] == [True] * 20
 

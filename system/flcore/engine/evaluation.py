@@ -88,7 +88,7 @@ class Evaluator:
                 else {"model": self.federation.global_weights()}
             )
             return {
-                when: self._personal(self.held_out, shared, is_final=False, keep=None, adapt_for=count)
+                when: self.federation.within_memory(self._personal, self.held_out, shared, False, None, count)
                 for when, count in epochs.items()
             }
 

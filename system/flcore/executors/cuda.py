@@ -3,16 +3,18 @@
 import gc
 import os
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from dataclasses import dataclass
+from functools import cache, partial
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from flcore.engine.faults import is_out_of_memory
 from flcore.errors import RunError
-from flcore.training.replay import NotRecordableError
+from flcore.training.program import NotRecordableError
 
 
 def set_cuda_environment() -> None:
@@ -68,6 +70,21 @@ def _on_waiting(response: str) -> Iterator[None]:
         torch.cuda.set_sync_debug_mode(before)
 
 
+@contextmanager
+def _no_synchronizing() -> Iterator[None]:
+    """`torch.cuda.synchronize()` is the one wait that `_on_waiting` does not stop."""
+
+    def refuse() -> None:
+        raise RuntimeError("it calls torch.cuda.synchronize()")
+
+    before = torch._C._cuda_synchronize
+    setattr(torch._C, "_cuda_synchronize", refuse)  # noqa: B010
+    try:
+        yield
+    finally:
+        setattr(torch._C, "_cuda_synchronize", before)  # noqa: B010
+
+
 def _end_capture(graph: torch.cuda.CUDAGraph) -> None:
     try:
         graph.capture_end()
@@ -75,9 +92,30 @@ def _end_capture(graph: torch.cuda.CUDAGraph) -> None:
         if "capture" not in str(error).lower():  # Memory has run out, or the card has a fault.
             raise
         raise RunError(
-            "A training step spoiled a CUDA graph by waiting for the GPU, as torch.cuda.synchronize() "
-            "does. Take that call out, or resume the run with --cuda-graphs False."
+            "A training step spoiled a CUDA graph, as waiting for an event does. Take that call out, or "
+            "resume the run with --cuda-graphs False."
         ) from error
+
+
+@dataclass
+class _Refusals:
+    insisted_up_to: int = 0
+    let_pass: int = 0
+
+
+@cache
+def _refusals() -> defaultdict[int, _Refusals]:
+    """By card. A convolution catches PyTorch's own error, but not one that an observer raises."""
+    cards = defaultdict[int, _Refusals](_Refusals)
+
+    def observe(card: int, size: int, *_: int) -> None:
+        if size <= cards[card].insisted_up_to:
+            raise torch.OutOfMemoryError(f"CUDA error: out of memory, at a request for {size:,} bytes.")
+        cards[card].let_pass += 1
+
+    # Once, since it cannot be taken off.
+    torch._C._cuda_attach_out_of_memory_observer(observe)  # type: ignore[attr-defined]
+    return cards
 
 
 class CudaCard:
@@ -92,7 +130,10 @@ class CudaCard:
         return min(free, allowed - reserved)
 
     def refusals(self) -> int:
-        return int(torch.cuda.memory_stats_as_nested_dict(self.device)["num_ooms"])
+        return _refusals()[self.device.index].let_pass
+
+    def insist_on(self, size: int) -> None:
+        _refusals()[self.device.index].insisted_up_to = size
 
     def new_stream(self) -> "CudaStream":
         return CudaStream(self.device)
@@ -146,7 +187,8 @@ class CudaStream:
                 if hasattr(self._generator, "philox_state"):
                     # Since PyTorch 2.14 a capture's first draw waits for the card. This one draws nothing.
                     self._generator.philox_state(0)
-                with _on_waiting("error"):  # Before CUDA sees the attempt, which would spoil the capture.
+                # Before CUDA sees the attempt, which would spoil the capture.
+                with _on_waiting("error"), _no_synchronizing():
                     work()
             except RuntimeError as error:
                 if is_out_of_memory(error):

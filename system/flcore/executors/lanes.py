@@ -28,8 +28,8 @@ _OPEN_LANES_UP_TO = 0.5
 """Shares of the memory that a card had free at the start."""
 _LOAD = attrgetter("load")
 _SHORT_OF_MEMORY = (
-    "A card was short of memory, so cuDNN may have changed algorithms, and the last bits may differ from "
-    "those of another run. Fewer --workers leave more room."
+    "A card has too little memory for the algorithms that cuDNN prefers, so the last bits may differ from "
+    "those of a run with more."
 )
 
 
@@ -53,7 +53,10 @@ class Card(Protocol):
     def free_memory(self) -> int: ...
 
     def refusals(self) -> int:
-        """How often it has refused memory. A convolution hides that, and keeps to another algorithm."""
+        """Of memory that was not insisted on. A convolution hides one, and keeps to another algorithm."""
+
+    def insist_on(self, size: int) -> None:
+        """From now on, nothing can hide the refusal of a request for up to this many bytes."""
 
     def new_stream(self) -> Stream: ...
 
@@ -100,6 +103,9 @@ class _Host:
                 stream = self.card.new_stream()
                 record = stream.record if self.station.job.cfg.cuda_graphs else None
                 self.lanes.append(_Lane(stream, Workspace(self.station.site, record)))
+                if len(self.lanes) == 2:
+                    # Closing lanes keeps the bits; another algorithm is for when that could not be enough.
+                    self.card.insist_on(self.free_at_start)
         return min(self.lanes, key=_LOAD)
 
     def start(self, task: Task, shared: Message) -> _Queued:
@@ -110,6 +116,7 @@ class _Host:
             return _Queued(task, task.run(self.station, lane.workspace, shared), lane.stream.mark())
 
     def close_lanes(self) -> None:
+        self.card.insist_on(0)
         while self.lanes:
             self.lanes.pop().stream.close()
         gc.collect()  # A lane's programs refer to each other.

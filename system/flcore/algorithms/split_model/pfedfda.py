@@ -29,7 +29,10 @@ def discriminant(gaussians: Weights, log_priors: Tensor) -> dict[str, Tensor]:
     """The linear head that is Bayes' rule for class means with one covariance."""
     means, covariance = gaussians["means"], (1 - SMOOTHING) * gaussians["covariance"]
     covariance.diagonal().add_(SMOOTHING * gaussians["covariance"].diagonal().mean())
-    weight = torch.cholesky_solve(means.T, torch.linalg.cholesky_ex(covariance).L).T
+    # Not cholesky_solve, which on a card shares one workspace among all the clients that are at work.
+    lower = torch.linalg.cholesky_ex(covariance).L
+    whitened = torch.linalg.solve_triangular(lower, means.T, upper=False)
+    weight = torch.linalg.solve_triangular(lower.T, whitened, upper=True).T
     return {"head.weight": weight, "head.bias": log_priors - (weight * means).sum(1) / 2}
 
 

@@ -1,0 +1,149 @@
+"""The whole GPU path, `executors/cuda.py` included, on emulated cards."""
+
+import gc
+
+import numpy as np
+import pytest
+import torch
+
+import flcore
+from flcore.algorithms import METHODS
+from flcore.api import cross_entropy
+from flcore.engine.federation import Federation
+from flcore.executors import lanes
+from flcore.trees import moved, tensors
+from tests import steps, toys
+from tests.comparing import assert_same_run, log_of, run, weights_of
+from tests.emulation.driver import emulated
+from tests.on_cards import FEATURES, SMALL, check_feature, check_habit, trace_on_cards
+from tests.tracing import Trace, assert_close, assert_same
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """Closing lanes collects garbage, which takes long once pytest has loaded every test."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+def state_of(trace):
+    return moved(tensors([trace.states[-1].server, trace.states[-1].clients]), "cpu")
+
+
+@pytest.mark.parametrize("method", list(METHODS), ids=lambda method: method.name)
+def test_every_method_on_two_cards_of_three(method, monkeypatch):
+    flags = {"dataset": toys.clients(sizes=(13, 9, 5, 4)), "local_learning_rate": 0.02, "join_ratio": 0.75}
+    flags |= toys.short_flags(method) | {
+        "model": toys.tiny_with_batch_norm,
+        "rounds": 1 if method.model else 2,
+    }
+    monkeypatch.setattr(lanes, "_STATE_SHARE", 1e-7)  # So that some states stay, and others go to the host.
+    with emulated(cards=3) as machine:
+        fast = trace_on_cards(method.name, "2,1", workers=3, **flags)
+        state = state_of(fast)
+    assert [card.is_touched for card in machine.cards] == [False, True, True]
+    plain = Trace(method.name, **flags)
+    assert fast.notes == plain.notes
+    assert_close(state, state_of(plain), 1e-7)
+    assert_close(fast.scores[""]["test_loss"], plain.scores[""]["test_loss"], 1e-7)
+
+
+@pytest.mark.parametrize("habit", steps.HABITS)
+def test_a_users_step_does_on_a_card_what_it_does_on_a_cpu(habit, own_method):
+    with emulated():
+        check_habit(habit, own_method)
+
+
+def decaying(model, batch, weight):
+    return cross_entropy(model, batch) + weight.mul_(0.5).sum().detach()
+
+
+def test_a_step_that_writes_to_a_message_is_refused(own_method):
+    def update(self, model, msg):
+        self.fit(model, loss=decaying, inputs={"weight": msg["model"]["head.bias"]})
+
+    with emulated(), pytest.raises(flcore.UsageError, match="in place"):
+        trace_on_cards(own_method(update))
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_a_run_resumed_on_two_cards_has_the_bits_of_one_lane(feature, tmp_path, crash_at):
+    with emulated(cards=2):
+        on_cards = check_feature(feature, tmp_path, crash_at, cards=2)
+        # An emulated card rounds as the host does.
+        assert_same_run(run(tmp_path / "host", SMALL | FEATURES[feature], server_device="cpu"), on_cards)
+
+
+def test_a_vertical_run_matches_the_cpu(tmp_path):
+    flags = {"global_rounds": 3, "batch_size": 100, "baselines": False, "quiet": True}
+    with emulated(cards=2):
+        on_card = flcore.run_vertical(
+            **flags, device="cuda", device_id="1,0", workers=2, results_dir=tmp_path / "card"
+        )
+    on_cpu = flcore.run_vertical(**flags, results_dir=tmp_path / "cpu")
+    np.testing.assert_allclose(on_card.history["rs_train_loss"], on_cpu.history["rs_train_loss"], rtol=1e-5)
+
+
+def test_a_cpu_resumes_what_a_card_began(tmp_path, crash_at):
+    flags = SMALL | {"algorithm": "Ditto", "precision": "fp64", "model": "DNN", "executor": "serial"}
+    with emulated():
+        on_card = run(tmp_path / "card", flags)
+        with crash_at(round=2):
+            run(tmp_path / "moved", flags)
+    taken_over = run(tmp_path / "moved", flags, device="cpu")
+    assert "Resuming from round 2" in log_of(taken_over)
+    torch.testing.assert_close(weights_of(taken_over), weights_of(on_card))
+
+
+@pytest.mark.parametrize("algorithm", ["FedAvg", "Ditto", "FedProto", "SCAFFOLD", "pFedFDA"])
+def test_the_host_waits_once_a_round(algorithm, monkeypatch):
+    def counted(self):
+        before = machine.waits
+        train_round(self)
+        waits.append(machine.waits - before)
+
+    train_round, waits = Federation.train_round, []
+    monkeypatch.setattr(Federation, "train_round", counted)
+    with emulated() as machine:
+        trace_on_cards(algorithm, rounds=3)
+    assert waits[1:] == [1, 1]
+
+
+def test_memory_on_the_card_does_not_grow_with_the_clients():
+    def peak(clients):
+        with emulated(memory=60_000) as machine:
+            flags = {"dataset": toys.clients(sizes=(4,) * clients), "eval_clients": 5, "cuda_graphs": False}
+            assert not trace_on_cards("Ditto", rounds=1, workers=2, **flags).notes
+        return machine.cards[0].peak
+
+    # A state is 312 bytes. What stays until the round ends is a client's three gauges, of 8 bytes each.
+    assert peak(180) - peak(120) < 60 * 50
+
+
+class TestShortOfMemory:
+    FLAGS = {"dataset": toys.clients("image", (4,) * 8), "model": toys.small_cnn, "rounds": 1}
+
+    def trace(self, workspace, **flags):
+        with emulated(memory=2**30) as machine:
+            machine.cards[0].workspace = workspace
+            trace = trace_on_cards("FedAvg", **self.FLAGS, **flags)
+            return state_of(trace), trace.notes, machine.cards[0].peak
+
+    def test_lanes_are_closed_before_a_convolution_changes_its_algorithm(self):
+        roomy, _, needs_of_two = self.trace(0, workers=2)
+        tight, notes, _ = self.trace(2**30 - needs_of_two)
+        assert set(notes) == {"A card ran out of memory: going on with fewer clients at once."}
+        assert_same(tight, roomy)
+
+    def test_it_may_change_when_no_number_of_lanes_leaves_room(self):
+        (many, notes, _), (one, _, _) = self.trace(2**30 + 1), self.trace(2**30 + 1, workers=1)
+        assert len(set(notes)) == 1 and "last bits may differ" in notes[0]
+        assert_same(many, one)
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_mps_is_asked_for_no_float64(feature, tmp_path):
+    with emulated(kind="mps") as machine:
+        result = run(tmp_path, SMALL | FEATURES[feature], device="mps", global_rounds=1)
+    assert machine.cards[0].peak and np.isfinite(result.history["rs_train_loss"]).all()

@@ -1,0 +1,177 @@
+"""Local updates as users write them, each with something that a recording could get wrong.
+
+`HABITS` gives, for each, why it must run plainly, or None if it can be replayed.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from flcore import ops
+from flcore.api import cross_entropy
+
+HABITS = {}
+
+
+def habit(reason=None):
+    return lambda update: HABITS.setdefault(update.__name__, (update, reason))
+
+
+def _scaled(model, batch, factor):
+    return cross_entropy(model, batch) * factor
+
+
+def _shift_head(model, by):
+    """So that the server's model shows what the step left in its inputs."""
+    ops.load(model, {"head.bias": model.head.bias.detach() + by})
+
+
+def _summing_through_data(model, batch, total):
+    loss = cross_entropy(model, batch)
+    total.data.add_(loss.detach())
+    return loss
+
+
+@habit()
+def writes_through_data(self, model, msg):
+    self.fit(model, loss=_summing_through_data, inputs={"total": (total := self.zeros())})
+    _shift_head(model, total)
+
+
+def _normalised(model, batch, mean, variance):
+    features = nn.functional.batch_norm(model.base(batch.x), mean, variance, training=True)
+    return nn.functional.cross_entropy(model.head(features), batch.y)
+
+
+@habit()
+def keeps_statistics_in_its_inputs(self, model, msg):
+    inputs = {"mean": self.zeros(4), "variance": self.zeros(4) + 1}
+    self.fit(model, loss=_normalised, inputs=inputs)
+    _shift_head(model, inputs["mean"][:3])
+
+
+def _counting_under_two_names(model, batch, count, same):
+    count += 1
+    return cross_entropy(model, batch) / same
+
+
+@habit()
+def passes_one_tensor_twice(self, model, msg):
+    count = self.zeros()
+    same = count if self.id % 2 else count + 1
+    self.fit(model, loss=_counting_under_two_names, inputs={"count": count, "same": same})
+    _shift_head(model, count)
+
+
+@habit("share memory")
+def passes_a_tensor_and_a_view_of_it(self, model, msg):
+    count = self.zeros(2)
+    self.fit(model, loss=_counting_under_two_names, inputs={"count": count, "same": count[0]})
+
+
+@habit("share memory")
+def passes_a_weight_of_the_model(self, model, msg):
+    self.fit(model, loss=_scaled, inputs={"factor": model.state_dict()["head.bias"][0]})
+
+
+class Weighting(NamedTuple):
+    classes: torch.Tensor
+
+
+def _weighted(model, batch, weighting):
+    return nn.functional.cross_entropy(model(batch.x) * weighting.classes, batch.y)
+
+
+@habit()
+def passes_a_named_tuple_and_an_expanded_tensor(self, model, msg):
+    self.fit(model, loss=_weighted, inputs={"weighting": Weighting(self.tensor(1.0 + self.id).expand(3))})
+
+
+@habit()
+def passes_a_part_of_the_message(self, model, msg):
+    self.fit(model, loss=_weighted, inputs={"weighting": Weighting(msg["model"]["base.0.bias"][:3])})
+    self.fit(model, loss=_weighted, inputs={"weighting": Weighting(self.initial["head.bias"])})
+
+
+@habit("on the CPU")
+def passes_a_tensor_of_the_host(self, model, msg):
+    self.fit(model, loss=_scaled, inputs={"factor": torch.tensor(1 / (1 + self.round))})
+
+
+def _assigning_weights(model, batch, rate):
+    loss = cross_entropy(model, batch)
+    for weight, gradient in zip(model.parameters(), ops.gradients(loss, model.parameters()), strict=True):
+        weight.data = weight.data - rate * gradient
+    return loss
+
+
+@habit("assigns")
+def assigns_to_the_data_of_weights(self, model, msg):
+    self.fit(model, step=_assigning_weights)
+
+
+def _assigning_entries(model, batch, sums):
+    loss = cross_entropy(model, batch)
+    sums["loss"] = sums["loss"] + loss.detach()
+    sums["steps"] += 1
+    return loss
+
+
+@habit("assigns")
+def assigns_to_a_dict(self, model, msg):
+    self.fit(model, loss=_assigning_entries, inputs={"sums": (sums := {"loss": self.zeros(), "steps": 0})})
+    _shift_head(model, sums["loss"] / sums["steps"])
+
+
+def _logging(model, batch, losses):
+    loss = cross_entropy(model, batch)
+    losses.append(loss.detach())
+    return loss
+
+
+@habit("assigns")
+def appends_to_a_list(self, model, msg):
+    self.fit(model, loss=_logging, inputs={"losses": (losses := [])})
+    _shift_head(model, sum(losses))
+
+
+def _warming_up(model, batch):
+    model.steps = getattr(model, "steps", 0) + 1
+    return cross_entropy(model, batch) * min(1, model.steps / 5)
+
+
+@habit("on the host")
+def counts_on_the_model(self, model, msg):
+    self.fit(model, loss=_warming_up)
+
+
+def _mixing_up(model, batch):
+    return cross_entropy(model, batch) * np.random.beta(2, 2)
+
+
+@habit("on the host")
+def draws_from_numpy(self, model, msg):
+    self.fit(model, loss=_mixing_up)
+
+
+def _timed(model, batch):
+    if batch.x.is_cuda:
+        torch.cuda.synchronize()
+    return cross_entropy(model, batch)
+
+
+@habit("waits for the GPU")
+def synchronizes(self, model, msg):
+    self.fit(model, loss=_timed)
+
+
+def _masked(model, batch):
+    losses = nn.functional.cross_entropy(model(batch.x), batch.y, reduction="none")
+    return losses[batch.y > 0].sum()
+
+
+@habit("waits for the GPU")
+def indexes_with_a_mask(self, model, msg):
+    self.fit(model, loss=_masked)
