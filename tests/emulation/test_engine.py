@@ -1,6 +1,7 @@
 """The whole GPU path, `executors/cuda.py` included, on emulated cards."""
 
 import gc
+import itertools
 
 import numpy as np
 import pytest
@@ -10,7 +11,9 @@ import flcore
 from flcore.algorithms import METHODS
 from flcore.api import cross_entropy
 from flcore.engine.federation import Federation
-from flcore.executors import lanes
+from flcore.executors import lanes, wire
+from flcore.executors.serial import SerialExecutor
+from flcore.executors.session import Session
 from flcore.trees import moved, tensors
 from tests import steps, toys
 from tests.comparing import assert_same_run, log_of, run, weights_of
@@ -147,3 +150,24 @@ def test_mps_is_asked_for_no_float64(feature, tmp_path):
     with emulated(kind="mps") as machine:
         result = run(tmp_path, SMALL | FEATURES[feature], device="mps", global_rounds=1)
     assert machine.cards[0].peak and np.isfinite(result.history["rs_train_loss"]).all()
+
+
+def test_a_ray_worker_follows_the_card_that_each_task_is_given():
+    class Alternating(SerialExecutor):
+        def __init__(self, station):
+            self.session = Session()
+            self.session.open(station.job)
+
+        def map(self, shared, tasks):
+            self.session.share(wire.unpack(wire.pack(shared)), {})
+            for task, card in zip(tasks, itertools.cycle((2, 1))):
+                yield wire.unpack(wire.pack(self.session.run(wire.unpack(wire.pack(task)), card)))
+
+        def close(self):
+            self.session.end()
+
+    with emulated(cards=3) as machine:
+        on_cards = Trace("Ditto", executor=Alternating, device="cuda", device_id="1", server_device="cuda:1")
+        state = state_of(on_cards)
+    assert [card.is_touched for card in machine.cards] == [False, True, True]
+    assert_close(state, state_of(Trace("Ditto")))

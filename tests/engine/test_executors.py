@@ -181,6 +181,17 @@ def test_card_numbers_are_checked_against_what_is_visible(monkeypatch):
         devices.resolve_device(Config(device_id="7,8"), pytest.fail)
 
 
+@pytest.mark.parametrize(
+    ("visible", "flags", "shown"),
+    [(None, {}, "1,0"), ("4,GPU-a1,7", {}, "GPU-a1,4"), ("", {}, ""), (None, {"device": "cpu"}, "")],
+)
+def test_a_private_ray_cluster_is_shown_the_chosen_cards_alone(visible, flags, shown, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
+    if visible is None:
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    assert devices.chosen_cards(Config(device_id="1,0", **flags)) == shown
+
+
 def test_a_refusal_of_memory_that_a_library_hid_is_told(own_method):
     def update(self, model, msg):
         card.refused += self.round

@@ -20,16 +20,24 @@ from flcore.executors.processes import search_path
 from flcore.extras import optional
 
 _BEYOND_LOOPBACK = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # Despite its name, it holds on Linux too.
-_private_sessions: set[str] = set()
+_private_sessions: dict[str, str] = {}
+"""With the cards that each was given."""
 
 
 def is_private() -> bool:
     """The present connection is to a cluster that `connect` started, all of it on this machine."""
-    return sys.modules["ray"].get_runtime_context().get_session_name() in _private_sessions
+    return _private_cards(sys.modules["ray"]) is not None
 
 
-def connect(address: str | None) -> Any:
-    """Returns the `ray` module. A connection that the caller's own program has made is used as it is."""
+def _private_cards(ray: Any) -> str | None:
+    return _private_sessions.get(ray.get_runtime_context().get_session_name())
+
+
+def connect(address: str | None, cards: str = "") -> Any:
+    """Returns the `ray` module. A connection that the caller's own program has made is used as it is.
+
+    A private cluster sees only `cards`.
+    """
     address = address or os.environ.get("RAY_ADDRESS")
     if not address and "ray" not in sys.modules:
         # Ray reads these as it is imported. Without them, anyone who reaches its ports could run code.
@@ -38,7 +46,9 @@ def connect(address: str | None) -> Any:
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     ray = optional("ray", "ray", "--executor ray")
     if ray.is_initialized():
-        return ray
+        if address or not cards or _private_cards(ray) in (None, cards):
+            return ray
+        ray.shutdown()
     if not address and _BEYOND_LOOPBACK not in os.environ:
         raise UsageError(
             "Ray has been imported already, which is too late for flcore to start a cluster that is private. "
@@ -55,14 +65,14 @@ def connect(address: str | None) -> Any:
                     "`ray start --head`, or leave --ray-address out to use this machine alone."
                 ) from None
         else:
-            with _private_environment():
+            with _private_environment(cards):
                 ray.init("local", include_dashboard=False, _node_ip_address="127.0.0.1", **quietly)
-            _private_sessions.add(ray.get_runtime_context().get_session_name())
+            _private_sessions[ray.get_runtime_context().get_session_name()] = cards
     return ray
 
 
 @contextmanager
-def _private_environment() -> Iterator[None]:
+def _private_environment(cards: str) -> Iterator[None]:
     """For Ray's own processes, which inherit it."""
     home = Path(tempfile.mkdtemp(prefix="flcore-ray-"))
     atexit.register(shutil.rmtree, home, ignore_errors=True)
@@ -75,6 +85,7 @@ def _private_environment() -> Iterator[None]:
         "PYTHONUSERBASE": site.getuserbase(),
         "PYTHONPATH": os.pathsep.join(search_path()),
         "RAY_USAGE_STATS_ENABLED": "0",
+        "CUDA_VISIBLE_DEVICES": cards,
     }
     before = {name: os.environ.get(name) for name in changes}
     os.environ.update(changes)

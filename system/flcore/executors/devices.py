@@ -1,5 +1,6 @@
 """From `-dev` and `-did` to devices."""
 
+import os
 import re
 from collections.abc import Callable
 
@@ -40,6 +41,20 @@ def client_devices(cfg: Config) -> list[torch.device]:
 
 def server_device(cfg: Config) -> torch.device:
     return torch.device("cpu") if cfg.server_device == "cpu" else client_devices(cfg)[0]
+
+
+def visible_cards() -> list[str] | None:
+    """The names in `CUDA_VISIBLE_DEVICES`, if that is set."""
+    names = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return None if names is None else [name for name in names.split(",") if name]
+
+
+def chosen_cards(cfg: Config) -> str:
+    """The `CUDA_VISIBLE_DEVICES` that shows another process the cards of `-did`, and no others."""
+    indices, visible = _indices(cfg) if cfg.device == "cuda" else [], visible_cards()
+    return ",".join(
+        map(str, indices) if visible is None else (visible[i] for i in indices if i < len(visible))
+    )
 
 
 def _indices(cfg: Config) -> list[int]:

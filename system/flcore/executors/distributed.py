@@ -63,9 +63,10 @@ class RayExecutor:
         files = {name: ray.put(np.asarray(np.memmap(path, np.uint8, "r"))) for name, path in paths.items()}
         self._luggage = remote.Luggage(flcore.__version__, ray.put(wire.pickled_with_modules(job)), files)
         # Allowed any retries, Ray repeats a task that runs out of memory for ever, with as many at once.
-        self._function = ray.remote(
-            num_cpus=cfg.threads, num_gpus=self._needs.get("GPU", 0), max_retries=0, max_calls=0
-        )(remote.run)
+        options: dict[str, Any] = {"num_cpus": cfg.threads, "max_retries": 0, "max_calls": 0}
+        if "GPU" in self._needs:
+            options |= {"num_gpus": 1, "runtime_env": remote.SEES_EVERY_CARD}
+        self._function = ray.remote(**options)(remote.run)
         self._copies: dict[int, tuple[list[weakref.ref[Tensor]], Any]] = {}
         """For each client: the tensors of its state here, and the reference to their copy on a node."""
         self._waiting: deque[_Sent] = deque()

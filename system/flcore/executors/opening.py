@@ -6,7 +6,7 @@ from flcore.engine.executor import Executor
 from flcore.engine.job import Station
 from flcore.executors.cluster import connect
 from flcore.executors.cuda import CudaCard
-from flcore.executors.devices import client_devices
+from flcore.executors.devices import chosen_cards, client_devices
 from flcore.executors.host import workers_for
 from flcore.executors.lanes import LaneExecutor
 from flcore.executors.pool import PoolExecutor
@@ -22,7 +22,7 @@ def open_executor(station: Station, tell: Callable[[str], None]) -> Executor:
     if cfg.executor == "ray" or (cfg.executor == "pool" and cfg.device == "cpu"):
         keep_freed_memory(_LARGEST_BLOCK_OF_A_SERVER)
     if cfg.executor == "ray":
-        connect(cfg.ray_address)
+        connect(cfg.ray_address, chosen_cards(cfg))
         from flcore.executors.distributed import RayExecutor
 
         return RayExecutor(job, tell)

@@ -14,9 +14,13 @@ import flcore
 from flcore.engine.faults import is_out_of_memory
 from flcore.errors import DeviceError, RunError, UsageError
 from flcore.executors import wire
+from flcore.executors.devices import visible_cards
 from flcore.executors.session import Session, filled_in
 from flcore.files import replacing
 from flcore.trees import tensors
+
+SEES_EVERY_CARD = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
+"""Ray would show each task its own card alone, but CUDA keeps to what a process was shown first."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ def run(luggage: Luggage, task: wire.Parcel, state: wire.Parcel | None) -> tuple
         work = wire.unpack(task)
         if state is not None:
             work = replace(work, state=filled_in(work.state, dict(enumerate(wire.unpack(state)))))
-        outcome = _session.run(work)
+        outcome = _session.run(work, card_given())
     except Exception as error:
         if isinstance(error, DeviceError):  # The task is then run again, in a sound process.
             print(error, file=sys.stderr, flush=True)
@@ -60,6 +64,14 @@ def run(luggage: Luggage, task: wire.Parcel, state: wire.Parcel | None) -> tuple
         return wire.pack(MemoryError() if is_out_of_memory(error) else error), None
     kept = tensors(outcome.state)
     return wire.pack(outcome), ray.put(wire.pack(kept)) if kept else None
+
+
+def card_given() -> int | None:
+    """As PyTorch numbers it in a process that has `SEES_EVERY_CARD`."""
+    if not (given := ray.get_gpu_ids()):
+        return None
+    visible = visible_cards()
+    return int(given[0]) if visible is None else visible.index(str(given[0]))
 
 
 def _begin(luggage: Luggage) -> None:

@@ -16,6 +16,8 @@ from flcore.executors.lanes import LaneExecutor
 from flcore.executors.serial import SerialExecutor
 from flcore.trees import Tree, map_leaves
 
+_CPU = torch.device("cpu")
+
 
 @dataclass(frozen=True)
 class Held:
@@ -31,7 +33,8 @@ def filled_in(outline: Tree, held: dict[int, Tensor]) -> Tree:
 class Session:
     def __init__(self) -> None:
         self._resources = ExitStack()
-        self._executor: Executor | None = None
+        self._job: Job | None = None
+        self._executors: dict[torch.device, Executor] = {}
         self._held: dict[int, Tensor] = {}
         self._shared: Tree = {}
 
@@ -41,12 +44,9 @@ class Session:
     def open(self, job: Job) -> None:
         self.end()
         self._resources.enter_context(cpu_settings(job.cfg.threads, job.cfg.onednn))
-        if job.cfg.device == "cuda":  # Ray shows a worker the one card that it was given.
-            card = torch.device("cuda", 0)
-            self._resources.enter_context(cuda_settings(card))
-            self._executor = self._resources.enter_context(closing(LaneExecutor(job, [CudaCard(card)], 1)))
-        else:
-            self._executor = SerialExecutor(job.open(torch.device("cpu")))
+        self._job = job
+        if job.cfg.device != "cuda":
+            self._executors[_CPU] = SerialExecutor(job.open(_CPU))
 
     def keep(self, keys: list[int]) -> None:
         """Drop the other tensors of the last message, before those of the next one arrive."""
@@ -56,11 +56,17 @@ class Session:
         self._held |= news
         self._shared = filled_in(outline, self._held)
 
-    def run(self, task: Task) -> Outcome:
-        assert self._executor is not None
-        (outcome,) = self._executor.map(self._shared, [task])
+    def run(self, task: Task, card: int | None = None) -> Outcome:
+        """Ray may give one worker another card for each task."""
+        assert self._job is not None
+        device = _CPU if card is None else torch.device("cuda", card)
+        if device not in self._executors:
+            self._resources.enter_context(cuda_settings(device))
+            lane = LaneExecutor(self._job, [CudaCard(device)], 1)
+            self._executors[device] = self._resources.enter_context(closing(lane))
+        (outcome,) = self._executors[device].map(self._shared, [task])
         return outcome
 
     def end(self) -> None:
         self._resources.close()
-        self._executor, self._held, self._shared = None, {}, {}
+        self._job, self._executors, self._held, self._shared = None, {}, {}, {}

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from flcore.config import Config
 from flcore.executors import wire
-from flcore.executors.devices import client_devices, resolve_device
+from flcore.executors.devices import chosen_cards, client_devices, resolve_device
 from flcore.executors.host import workers_that_fit
 from flcore.executors.processes import Connection, start_interpreter
 from flcore.executors.worker import Pulse
@@ -35,7 +35,7 @@ class Pool(Protocol):
 
 def open_pool(cfg: Config, tell: Callable[[str], None]) -> Pool:
     if cfg.executor == "ray":
-        return RayPool(cfg)
+        return RayPool(cfg, tell)
     cfg = resolve_device(cfg, tell)
     if cfg.device == "cpu":
         seats = [_on_a_core()] * (cfg.workers or workers_that_fit(cfg.threads, _TYPICAL_MODEL_BYTES))
@@ -134,10 +134,12 @@ def _run_sent(cell: bytes) -> Outcome:
 class RayPool:
     """One task a run, on a card if the cluster has any. The nodes must share the data and results folders."""
 
-    def __init__(self, cfg: Config) -> None:
-        from flcore.executors.cluster import connect
+    def __init__(self, cfg: Config, tell: Callable[[str], None]) -> None:
+        from flcore.executors.cluster import connect, is_private
 
-        self._ray = ray = connect(cfg.ray_address)
+        self._ray = ray = connect(cfg.ray_address, chosen_cards(cfg))
+        if is_private() and not cfg.ray_address:
+            cfg = resolve_device(cfg, tell)
         resources = ray.cluster_resources()
         cards = int(resources.get("GPU", 0)) if cfg.device == "cuda" else 0
         self.size = cfg.workers or cards or max(1, int(resources.get("CPU", 0)) // cfg.threads)
