@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+import torch._dynamo  # Now, or its tables would keep the stand-ins.
 
 from flcore.executors import cuda
 from tests.emulation.graphs import Graph

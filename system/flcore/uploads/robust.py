@@ -32,9 +32,9 @@ def krum(many: Sequence[Weights], compared: Iterable[str], faulty: int, chosen: 
     """The mean of the `chosen` that lie closest to their n - f - 2 neighbours (Blanchard et al., 2017)."""
     # By subtraction: one huge upload would round the others' distances away in a matrix of products.
     count = len(many)
-    pairs = torch.stack(
-        [torch.pdist(torch.stack([each[name].reshape(-1) for each in many])).square() for name in compared]
-    ).sum(0)
+    tables = (torch.stack([each[name].reshape(-1) for each in many]) for name in compared)
+    # mps has no pdist.
+    pairs = torch.stack([torch.pdist(rows.cpu() if rows.is_mps else rows).square() for rows in tables]).sum(0)
     above = torch.triu_indices(count, count, 1, device=pairs.device)
     distances = pairs.new_zeros(count, count).index_put_((above[0], above[1]), pairs)
     scores = (distances + distances.T).sort().values[:, 1 : count - faulty - 1].sum(1)
