@@ -52,8 +52,8 @@ def trace_on_cards(algorithm, device_id="0", **flags):
 
 
 def check_habit(name, own_method):
-    update, reason = steps.HABITS[name]
-    flags = {"dataset": toys.clients(sizes=(22, 16, 10, 3)), "rounds": 3}
+    update, reason, flags = steps.HABITS[name]
+    flags = {"dataset": toys.clients(sizes=(22, 16, 10, 3)), "rounds": 3} | flags
     on_card = trace_on_cards(own_method(update), workers=2, **flags)
     assert_close(on_card.server(), Trace("Mine", **flags).server())
     assert [reason in note for note in set(on_card.notes)] == ([True] if reason else [])

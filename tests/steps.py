@@ -1,8 +1,9 @@
 """Local updates as users write them, each with something that a recording could get wrong.
 
-`HABITS` gives, for each, why it must run plainly, or None if it can be replayed.
+`HABITS` gives, for each, why it must run plainly (None if it can be replayed) and the flags that it needs.
 """
 
+import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -10,13 +11,14 @@ import torch
 from torch import nn
 
 from flcore import ops
-from flcore.api import cross_entropy
+from flcore.api import Pull, cross_entropy
+from tests import toys
 
 HABITS = {}
 
 
-def habit(reason=None):
-    return lambda update: HABITS.setdefault(update.__name__, (update, reason))
+def habit(reason=None, **flags):
+    return lambda update: HABITS.setdefault(update.__name__, (update, reason, flags))
 
 
 def _scaled(model, batch, factor):
@@ -175,3 +177,140 @@ def _masked(model, batch):
 @habit("waits for the GPU")
 def indexes_with_a_mask(self, model, msg):
     self.fit(model, loss=_masked)
+
+
+def _halving(model, batch, rate, factor):
+    rate *= 0.5
+    factor /= 2
+    loss = cross_entropy(model, batch) * factor
+    ops.descend(model.parameters(), ops.gradients(loss, model.parameters()), rate)
+    return loss
+
+
+@habit()
+def halves_its_numbers(self, model, msg):
+    self.fit(model, step=_halving, inputs={"factor": self.varying(1 + self.round)})
+
+
+def _by_backward(model, batch, rate, set_to_none, checks=False):
+    (loss := cross_entropy(model, batch)).backward()
+    if not checks or loss.isfinite():
+        ops.descend(model.parameters(), [weight.grad for weight in model.parameters()], rate)
+    model.zero_grad(set_to_none)
+    return loss
+
+
+@habit()
+def calls_backward(self, model, msg):
+    self.fit(model, step=_by_backward, inputs={"set_to_none": True})
+
+
+@habit("`.grad`")
+def keeps_its_gradients(self, model, msg):
+    self.fit(model, step=_by_backward, inputs={"set_to_none": False})
+
+
+@habit("waits for the GPU")
+def looks_at_the_loss_after_backward(self, model, msg):
+    self.fit(model, step=_by_backward, inputs={"set_to_none": True, "checks": True})
+
+
+@habit()
+def masks_gradients_with_a_hook(self, model, msg):
+    with model.head.weight.register_hook(lambda gradient: gradient * (self.id % 2)):
+        self.fit(model)
+
+
+@habit()
+def scales_a_layers_gradients_with_a_hook(self, model, msg):
+    with model.head.register_full_backward_pre_hook(lambda _, gradients: (gradients[0] * self.id,)):
+        self.fit(model)
+
+
+@habit()
+def sets_parameters_as_pfllib_does(self, model, msg):
+    for weight in model.parameters():
+        weight.data = weight.data.clone()
+    self.fit(model)
+
+
+def _following(model, batch, teacher):
+    ops.approach(teacher.parameters(), model.parameters(), 0.3)
+    return cross_entropy(model, batch)
+
+
+@habit("share memory")
+def pulls_to_a_teacher_that_follows(self, model, msg):
+    teacher = self.scratch_model(msg["model"])
+    self.fit(model, loss=_following, inputs={"teacher": teacher}, pull=Pull(teacher.state_dict(), 1.0))
+
+
+@habit()
+def trains_on_pooled_data(self, model, msg):
+    self.fit(model, data=self.pooled_data().subset(np.arange(8)))
+
+
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(4))
+        self.settings, self.seen = {"scale": 1.0, "remembers": None}, []
+
+    def forward(self, x):
+        if self.settings["remembers"] == "in a buffer":
+            self.centre = self.centre.lerp(x.detach().mean(0), 0.1)
+        elif self.settings["remembers"] == "in a list":
+            self.seen.append(x.detach().mean())
+        return (x - self.centre) * self.settings["scale"]
+
+
+def remembering():
+    model = toys.Tiny()
+    model.base[1] = Remembering()
+    return model
+
+
+@habit(model=remembering)
+def changes_a_setting_of_the_model(self, model, msg):
+    model.base[1].settings["scale"] = 1 / (1 + self.id)
+    self.fit(model)
+
+
+@habit("assigns", model=remembering)
+def has_a_model_that_assigns_to_a_buffer(self, model, msg):
+    model.base[1].settings["remembers"] = "in a buffer"
+    self.fit(model)
+
+
+@habit("assigns", model=remembering)
+def has_a_model_that_collects_features(self, model, msg):
+    model.base[1].settings["remembers"] = "in a list"
+    self.fit(model)
+    _shift_head(model, sum(model.base[1].seen) / 10)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers, self.head = nn.GRU(1, 4, 2, batch_first=True, dropout=0.5), nn.Linear(4, toys.CLASSES)
+
+    def forward(self, x):
+        return self.head(self.layers(x[:, :, None])[0][:, -1])
+
+
+@habit(model=Recurrent)
+def takes_gradients_of_a_recurrent_layer_in_evaluation_mode(self, model, msg):
+    for batch in self.batches(batch_size=100):
+        _by_backward(model, batch, self.rate, set_to_none=True)
+
+
+def weight_normed():
+    model = toys.Tiny()
+    with warnings.catch_warnings(action="ignore"):  # The older of PyTorch's two, which PFLlib's models use.
+        model.head = nn.utils.weight_norm(model.head)
+    return model
+
+
+@habit("neither parameter nor buffer", model=weight_normed)
+def has_a_model_with_weight_norm(self, model, msg):
+    self.fit(model)

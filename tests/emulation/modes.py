@@ -19,6 +19,7 @@ _STATISTICS = ("running_mean", "running_var")
 """Batch norm writes to these without saying so in its schema."""
 _LOOKS_AT_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _CHECKED_ON_THE_HOST = {aten._linalg_check_errors, aten._linalg_eigh, aten._linalg_svd}
+_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _UNSAID = object()
 
 
@@ -161,6 +162,13 @@ class Calls(TorchFunctionMode):
             return self._to(args[0], "cpu").tolist()
         if card and function is Tensor.__deepcopy__:
             return args[0].clone()
+        if (
+            card
+            and function in _RECURRENT
+            and torch.is_grad_enabled()
+            and not kwargs.get("train", args[6:7] == (True,))
+        ):
+            raise RuntimeError("cudnn RNN backward can only be called in training mode")
         asked_for = _UNSAID
         if kwargs.get("device") is not None and torch.device(kwargs["device"]).type != "meta":
             card = asked_for = self.machine.card(kwargs["device"])

@@ -62,12 +62,26 @@ def decaying(model, batch, weight):
     return cross_entropy(model, batch) + weight.mul_(0.5).sum().detach()
 
 
-def test_a_step_that_writes_to_a_message_is_refused(own_method):
+@pytest.mark.parametrize("from_round", [0, 2])
+def test_a_step_that_writes_to_a_message_is_refused(from_round, own_method):
     def update(self, model, msg):
-        self.fit(model, loss=decaying, inputs={"weight": msg["model"]["head.bias"]})
+        weight = msg["model"]["head.bias"]
+        self.fit(model, loss=decaying, inputs={"weight": weight if self.round >= from_round else weight + 0})
 
     with emulated(), pytest.raises(flcore.UsageError, match="in place"):
-        trace_on_cards(own_method(update))
+        trace_on_cards(own_method(update), rounds=3, workers=1)
+
+
+def test_a_card_does_not_keep_the_models_that_a_method_spoils(own_method):
+    def peak(clients):
+        with emulated() as machine:
+            name = own_method(steps.HABITS["sets_parameters_as_pfllib_does"][0])
+            trace_on_cards(
+                name, dataset=toys.clients("image", (2,) * clients), model="DNN", rounds=1, workers=1
+            )
+        return machine.cards[0].peak
+
+    assert (peak(24) - peak(6)) / 18 < 10_000  # A model has 54,000 bytes.
 
 
 @pytest.mark.parametrize("feature", FEATURES)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from flcore import ops
 from flcore.api.party import Message, Part, Party, Setting, names_in
 from flcore.ops import Rate, Weights
+from flcore.training.buffers import Number
 from flcore.training.samples import Batch, Samples
 from flcore.training.streams import seed_torch
 from flcore.training.update import Operands, Rule, cross_entropy
@@ -70,14 +71,14 @@ class Client(Party):
 
     def pooled_data(self) -> Samples:
         """Every client's training samples, for a baseline that is not federated."""
-        return self._workspace.site.samples(range(self.num_clients), "train")
+        return self._workspace.site.samples(range(self.num_clients), "train", for_every_lane=True)
 
     def class_counts(self) -> Tensor:
         return ops.one_hot(self.data.y, self.num_classes, self.data.dtype).sum(0)
 
     def varying(self, number: float) -> Rate:
         """For `inputs`: a number that changes from one round or client to the next."""
-        return self.tensor(float(number)) if self._workspace.replays else number
+        return self.tensor(float(number)).as_subclass(Number) if self._workspace.replays else number
 
     @contextmanager
     def in_full(self) -> Iterator[None]:
@@ -168,7 +169,7 @@ class Client(Party):
             return Fitted(self.zeros(), 0)
         key = self._key(purpose)
         seed_torch(key, self._workspace.site.device)
-        anatomy.prepare_for_gradients(training)
+        anatomy.set_training(training)
         try:
             for parameter in frozen:
                 parameter.requires_grad_(False)

@@ -1,6 +1,5 @@
 """The module that a client of a stored run was scored with, built again."""
 
-import copy
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -15,6 +14,7 @@ from flcore.engine.tasks import ClientTask
 from flcore.errors import UsageError
 from flcore.executors.serial import SerialExecutor
 from flcore.models import Model
+from flcore.ops import replica
 from flcore.planning import plan
 from flcore.results.result import Result
 from flcore.training.workspace import Workspace
@@ -57,7 +57,7 @@ def predictor(station: Station, client: int, weights: Mapping[str, torch.Tensor]
     """The method gives the form, as before any training, and the saved weights all the values."""
     model = station.plain_model.module
     assert isinstance(model, Model)
-    module = copy.deepcopy(_untrained(station, client) if station.job.method.personal else model)
+    module = replica(_untrained(station, client) if station.job.method.personal else model)
     own, exported = model.state_dict(), model.exported(model.state_dict())
     if weights.keys() == exported.keys():
         weights = {ours: weights[theirs] for ours, theirs in zip(own, exported, strict=True)}

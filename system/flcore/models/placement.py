@@ -1,6 +1,7 @@
 """Moving a model to where it will compute."""
 
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -8,6 +9,8 @@ from torch import nn
 from flcore.models.layers.conv import Conv2d
 
 M = TypeVar("M", bound=nn.Module)
+
+_RECURRENT = (nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward)
 
 
 def place(model: M, device: torch.device | str, dtype: torch.dtype) -> M:
@@ -19,6 +22,8 @@ def place(model: M, device: torch.device | str, dtype: torch.dtype) -> M:
     on_cpu = torch.device(device).type == "cpu"
     has_onednn = torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
     for layer in model.modules():
+        if not on_cpu and type(layer).forward in _RECURRENT:
+            setattr(layer, "forward", partial(_differentiable_forward, layer))  # noqa: B010
         if isinstance(layer, Conv2d) and on_cpu and layer.reads_taps_apart:
             layer.weight.data = layer.weight.data.permute(2, 3, 0, 1).contiguous().permute(2, 3, 0, 1)
         elif isinstance(layer, Conv2d):
@@ -27,3 +32,14 @@ def place(model: M, device: torch.device | str, dtype: torch.dtype) -> M:
             layout = torch.channels_last if is_faster else torch.contiguous_format
             layer.weight.data = layer.weight.data.clone(memory_format=layout)
     return model
+
+
+def _differentiable_forward(layer: nn.RNNBase, *args: Any, **kwargs: Any) -> Any:
+    """cuDNN has no backward pass in evaluation mode, which is training mode without dropout."""
+    before = layer.training, layer.dropout
+    try:
+        if torch.is_grad_enabled() and not layer.training:
+            layer.training, layer.dropout = True, 0.0
+        return type(layer).forward(layer, *args, **kwargs)
+    finally:
+        layer.training, layer.dropout = before

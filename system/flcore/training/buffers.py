@@ -9,13 +9,23 @@ from torch import Tensor
 from flcore.trees import Tree, copy_all, tensors
 
 
+class Number(Tensor):
+    """What is a float in a plain step. So `rate *= 2` must leave the caller's as it is."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __iadd__, __isub__, __imul__ = Tensor.__add__, Tensor.__sub__, Tensor.__mul__
+    __itruediv__, __ipow__ = Tensor.__truediv__, Tensor.__pow__
+
+
 def distinct(tree: Tree) -> list[Tensor]:
     return list({id(tensor): tensor for tensor in tensors(tree)}.values())
 
 
 class Buffers:
     def __init__(self, like: Tree) -> None:
-        self._buffers = [torch.empty_like(tensor) for tensor in distinct(like)]
+        self._buffers = [_blank(tensor) for tensor in distinct(like)]
+        self._written: set[int] = set()
+        """A replay leaves version counters alone, so this remembers what earlier steps wrote to."""
 
     @contextmanager
     def standing_in(self, tree: Tree, writable: list[Tensor]) -> Iterator[None]:
@@ -36,9 +46,14 @@ class Buffers:
         finally:
             _swapped(tree, dict(zip(map(id, self._buffers), given, strict=True)))
         copy_all(writable, [buffer_of[id(tensor)] for tensor in writable])
+        self._written |= {i for i, buffer in enumerate(self._buffers) if buffer._version != versions[i]}
         # So that writing to a message or to stored state is refused, as it is without buffers.
-        if written := [t for t, b, v in zip(given, self._buffers, versions, strict=True) if b._version != v]:
-            torch.autograd.graph.increment_version(written)
+        torch.autograd.graph.increment_version([given[i] for i in self._written])
+
+
+def _blank(like: Tensor) -> Tensor:
+    blank = torch.empty_like(like)
+    return blank.as_subclass(Number) if isinstance(like, Number) else blank
 
 
 def _swapped(tree: Tree, others: dict[int, Tensor]) -> Tree:

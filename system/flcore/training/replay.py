@@ -4,20 +4,26 @@ A recording fixes addresses, shapes and every number that the host supplied. Ste
 share a `Program`.
 """
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from types import FunctionType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from flcore.training.buffers import distinct
-from flcore.training.program import NotRecordableError, Program, Recorder
+from flcore.training.buffers import Number, distinct
+from flcore.training.program import NotRecordableError, Program, Recorder, Stage
 from flcore.training.samples import Chunk, Samples
 from flcore.training.scratch import ScratchPool
 from flcore.training.update import Operands, Rule, Update
 from flcore.trees import Tree, leaves, map_leaves, tensors
 
 _MOST_PROGRAMS = 32
+_KEEPS_CHANGING = (
+    "its inputs or its model keep changing; pass numbers through `varying`, load weights with `ops.load`, "
+    "and freeze them with `only`"
+)
 _SCALARS = (bool, int, float, str, type(None))
 
 
@@ -27,6 +33,9 @@ class Replayer:
     def __init__(self, record: Recorder, scratch: ScratchPool, tell: Callable[[str], None]) -> None:
         self._record, self._scratch, self._tell = record, scratch, tell
         self._programs: dict[Hashable, Program] = {}
+        self._stages: dict[Hashable, Stage] = {}
+        self._made: Counter[Hashable] = Counter()
+        """For each function. A lane cannot free a graph before it closes, so their number is limited."""
 
     def run(
         self,
@@ -40,39 +49,47 @@ class Replayer:
         read_only: Tree,
     ) -> Tensor | None:
         """Take a step on every batch and return the sum of the losses, unless the step must run plainly."""
+        modules = [leaf for leaf in leaves([model, operands["inputs"]]) if isinstance(leaf, nn.Module)]
+        layout = _layout(data, batch_size)
         try:
-            key = self._signature(rule, model, operands, data, batch_size)
-            writable = self._writable(operands["inputs"], read_only)
+            key = layout, self._signature(rule, model, operands, data.y.device)
+            self._refuse_views_of(modules, operands)
+            writable = _writable(operands, read_only)
         except NotRecordableError as reason:
             self._say(rule, reason)
             return None
         if (program := self._programs.get(key)) is None:
-            modules = [leaf for leaf in leaves([model, operands]) if isinstance(leaf, nn.Module)]
+            self._forget_programs_of_replaced_models()
             program = Program(
                 Update(rule, model, operands),
                 [self._scratch.anatomy(module) for module in modules],
-                data,
-                batch_size,
+                self._stages.get(layout) or Stage(data, batch_size),
                 self._record,
                 lambda reason: self._say(rule, reason),
             )
-            if len(self._programs) < _MOST_PROGRAMS:
-                self._programs[key] = program
+            self._made[rule.function] += 1
+            if self._made[rule.function] <= _MOST_PROGRAMS:
+                self._programs[key], self._stages[layout] = program, program.stage
             else:  # Still a Program, so that the bits do not depend on what a lane happens to have recorded.
-                program.give_up("its inputs keep changing in shape or value; pass numbers through `varying`")
+                program.give_up(_KEEPS_CHANGING)
         return program.run(operands, writable, chunks, rate)
+
+    def _forget_programs_of_replaced_models(self) -> None:
+        self._programs = {
+            key: program
+            for key, program in self._programs.items()
+            if all(self._scratch.holds(anatomy.module) for anatomy in program.anatomies)
+        }
 
     def _say(self, rule: Rule, reason: object) -> None:
         name = getattr(rule.function, "__name__", "a step")
         self._tell(f"`{name}` runs without CUDA graphs, which is slower, because {reason}.")
 
-    def _signature(
-        self, rule: Rule, model: nn.Module, operands: Operands, data: Samples, batch_size: int
-    ) -> Hashable:
+    def _signature(self, rule: Rule, model: nn.Module, operands: Operands, device: torch.device) -> Hashable:
         """Everything that a recording would fix for good."""
         if not isinstance(rule.function, FunctionType) or "<locals>" in rule.function.__qualname__:
             raise NotRecordableError("it is not a top-level function that takes what varies from `inputs`")
-        device, places = data.y.device, dict[int, int]()
+        places: dict[int, int] = {}
 
         def describe(leaf: Any) -> Any:
             if isinstance(leaf, Tensor):
@@ -80,7 +97,8 @@ class Replayer:
                     raise NotRecordableError("one of its inputs asks for a gradient")
                 if leaf.device != device:
                     raise NotRecordableError("one of its inputs is on the CPU; make it with `self.tensor`")
-                return leaf.shape, leaf.stride(), leaf.dtype, places.setdefault(id(leaf), len(places))
+                place = places.setdefault(id(leaf), len(places))
+                return type(leaf), leaf.shape, leaf.stride(), leaf.dtype, place
             if isinstance(leaf, nn.Module):
                 if not self._scratch.holds(leaf):
                     raise NotRecordableError("it uses a module that is not from `scratch_model` or `scratch`")
@@ -90,20 +108,30 @@ class Replayer:
                 raise NotRecordableError(f"one of its inputs is a {type(leaf).__name__}")
             return type(leaf), leaf
 
-        layout = data.stored.shape[1:] if data.lengths is None else None
-        extra = None if data.extra is None else (data.extra.shape[1:], data.extra.dtype)
         structure = repr(map_leaves(lambda _: 0, operands["inputs"])), len(operands["anchor"])
-        return rule, layout, extra, batch_size, structure, *map(describe, leaves([model, operands]))
+        return rule, structure, *map(describe, leaves([model, operands]))
 
-    def _writable(self, inputs: Tree, read_only: Tree) -> list[Tensor]:
-        """The inputs that are the client's own. Each gets a buffer, so none may be a view of another."""
-        if not (given := distinct(inputs)):
-            return []
-        shared = set(map(_storage, tensors(read_only)))
-        own = [tensor for tensor in given if tensor.numel() and _storage(tensor) not in shared]
-        if len(set(map(_storage, own))) < len(own) or any(map(self._scratch.owns, own)):
-            raise NotRecordableError("its inputs share memory with each other or with a model; clone them")
-        return [tensor for tensor in own if tensor.is_contiguous() or all(tensor.stride())]
+    def _refuse_views_of(self, modules: list[nn.Module], operands: Operands) -> None:
+        if views := {_storage(tensor) for tensor in tensors(operands) if self._scratch.owns(tensor)}:
+            weights = tensors([module.state_dict() for module in modules])
+            if not views.isdisjoint(map(_storage, weights)):
+                raise NotRecordableError("its inputs or its anchor share memory with its model; clone them")
+
+
+def _layout(data: Samples, batch_size: int) -> Hashable:
+    shape = data.stored.shape[1:] if data.lengths is None else None
+    return shape, None if data.extra is None else (data.extra.shape[1:], data.extra.dtype), batch_size
+
+
+def _writable(operands: Operands, read_only: Tree) -> list[Tensor]:
+    """The inputs that are the client's own. Each gets a buffer, so none may be a view of another."""
+    if not (given := [tensor for tensor in distinct(operands["inputs"]) if not isinstance(tensor, Number)]):
+        return []
+    shared, users = set(map(_storage, tensors(read_only))), Counter(map(_storage, distinct(operands)))
+    own = [tensor for tensor in given if tensor.numel() and _storage(tensor) not in shared]
+    if any(users[_storage(tensor)] > 1 for tensor in own):
+        raise NotRecordableError("its inputs share memory with each other or with its anchor; clone them")
+    return [tensor for tensor in own if tensor.is_contiguous() or all(tensor.stride())]
 
 
 def _storage(tensor: Tensor) -> int:

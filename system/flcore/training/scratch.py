@@ -1,6 +1,5 @@
 """Models that are built once and lent to one client after another."""
 
-import copy
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 
 from flcore.errors import UsageError
 from flcore.models import place
-from flcore.ops import Weights
+from flcore.ops import Weights, replica
 from flcore.patches import RowPatch
 from flcore.training.anatomy import Anatomy
 from flcore.trees import Tree, copy_all, map_leaves
@@ -34,7 +33,7 @@ class Template:
         }
 
     def copy(self) -> nn.Module:
-        return place(copy.deepcopy(self.module), self.device, self.dtype)
+        return place(replica(self.module), self.device, self.dtype)
 
 
 class _Copy:

@@ -56,7 +56,7 @@ class Site:
             self._templates[name] = Template(build(), self.device, self.dtype)
         return self._templates[name]
 
-    def samples(self, clients: Sequence[int], split: Split) -> Samples:
+    def samples(self, clients: Sequence[int], split: Split, for_every_lane: bool = False) -> Samples:
         key = (tuple(clients), split)
         if key in self._resident:
             return self._resident[key]
@@ -64,6 +64,8 @@ class Site:
         if (size := samples.stored.nbytes + samples.y.nbytes) < self.room_for_data:
             self.room_for_data -= size
             self._resident[key] = samples
+            if for_every_lane and self.device.type == "cuda":  # The others do not wait for this one's upload.
+                torch.cuda.current_stream(self.device).synchronize()
         return samples
 
 

@@ -1,7 +1,5 @@
 """FedCP: a learned policy splits each feature between a fixed global head and a personal one."""
 
-import copy
-
 import torch
 from torch import Tensor, nn
 
@@ -24,7 +22,7 @@ class ConditionalPolicy(Model):
     def __init__(self, model: Model, spec: DataSpec, options: Options) -> None:
         width = model.feature_dim
         super().__init__(model.base, model.head, width, model.scoring_batch)
-        self.personal_head = copy.deepcopy(model.head)
+        self.personal_head = ops.replica(model.head)
         self.policy = nn.Sequential(nn.Linear(width, 2 * width), nn.LayerNorm(2 * width), nn.ReLU())
         self.context = nn.Buffer(torch.zeros(width))
 

@@ -1,10 +1,9 @@
 """FedROD: a generic model learns from a class-balanced loss, and a personal head learns what to add to it."""
 
-import copy
-
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from flcore import ops
 from flcore.algorithms.baselines.fedavg import FedAvgClient, FedAvgServer
 from flcore.api import Batch, DataSpec, Message, Method, Model, Options, register
 
@@ -12,7 +11,7 @@ from flcore.api import Batch, DataSpec, Message, Method, Model, Options, registe
 class TwoHeads(Model):
     def __init__(self, model: Model, spec: DataSpec, options: Options) -> None:
         super().__init__(model.base, model.head, model.feature_dim, model.scoring_batch)
-        self.personal_head = copy.deepcopy(model.head)
+        self.personal_head = ops.replica(model.head)
 
     def forward(self, x: Tensor) -> Tensor:
         features = self.base(x)
