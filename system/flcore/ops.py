@@ -9,8 +9,9 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from flcore.machine import in_huge_pages
 from flcore.models.layers.deferred import Factored, factored_gradients
-from flcore.patches import add_change, patched_tables
+from flcore.patches import RowLog, add_change, patched_tables
 from flcore.trees import copy_all
 
 Weights = Mapping[str, Tensor]
@@ -44,7 +45,8 @@ class Mean:
         else:
             tables |= patched_tables(weights)
             running |= {
-                k: torch.zeros_like(tables[k]) if k in tables else weights[k].clone() for k in weights
+                k: in_huge_pages(torch.empty_like(tables[k])).zero_() if k in tables else weights[k].clone()
+                for k in weights
             }
         for name, before in tables.items():
             add_change(running[name], weights, name, before, share)
@@ -211,7 +213,12 @@ def descend(parameters: Iterable[Tensor], direction: Iterable[Tensor | Factored]
             else:
                 part.addmm_(left, right, alpha=-rate)
         if rest is not None and rest.is_sparse:
-            parameter.index_add_(0, rest._indices()[0], rest._values() * -rate)
+            rows, values = rest._indices()[0], rest._values()
+            if isinstance(rate, Tensor):
+                parameter.index_add_(0, rows, values * -rate)
+            else:
+                parameter.index_add_(0, rows, values, alpha=-rate)
+            RowLog.note(parameter, rows)
         elif rest is not None:
             moving.append(parameter)
             dense.append(rest)

@@ -4,14 +4,17 @@ A client touches few rows of a large vocabulary. Sending and averaging just thos
 models fast on a CPU. Methods need not know: a patched upload reads like any other weights.
 """
 
+import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
-_BLOCK = 1024  # Rows compared at a time, so that the temporary stays in the cache.
+_BLOCK = 512  # Rows at a time, so that the temporary stays in the cache.
+_logs = WeakTensorKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -27,8 +30,37 @@ class RowPatch:
         old, new = (table.detach().numpy().view(f"i{table.itemsize}") for table in (before, after))
         blocks = (slice(start, start + _BLOCK) for start in range(0, len(old), _BLOCK))
         changed = np.concatenate([(old[block] != new[block]).any(axis=1) for block in blocks])
-        rows = torch.from_numpy(np.flatnonzero(changed))
-        return cls(rows, after.detach().index_select(0, rows), after.nbytes)
+        return cls.of(after, np.flatnonzero(changed))
+
+    @classmethod
+    def of(cls, table: Tensor, rows: np.ndarray) -> "RowPatch":
+        which = torch.from_numpy(rows)
+        return cls(which, table.detach().index_select(0, which), table.nbytes)
+
+
+class RowLog:
+    """The rows that steps write in a table, which spares comparing all of it with its source afterwards."""
+
+    def __init__(self, table: Tensor, source: Tensor) -> None:
+        self._source, self._version = weakref.ref(source), table._version
+        self._writes: list[Tensor] = []
+        _logs[table] = self
+
+    @staticmethod
+    def note(table: Tensor, rows: Tensor) -> None:
+        """After each single write to these rows."""
+        if log := _logs.get(table):
+            log._writes.append(rows)
+
+    @staticmethod
+    def patch(table: Tensor, before: Tensor) -> RowPatch | None:
+        """None if the table was also written in another way. A write through `.data` would go unseen."""
+        log = _logs.get(table)
+        if not (log and log._writes and log._source() is before):
+            return None
+        if table._version != log._version + len(log._writes):
+            return None
+        return RowPatch.of(table, np.flatnonzero(np.bincount(torch.cat(log._writes).numpy())))
 
 
 class PatchedWeights(Mapping[str, Tensor]):
@@ -76,6 +108,7 @@ def add_change(
     if isinstance(weights, PatchedWeights) and patched_tables(weights).get(name) is before:
         patch = weights.entries[name]
         assert isinstance(patch, RowPatch)
-        total.index_add_(0, patch.rows, before.index_select(0, patch.rows).sub_(patch.values).mul_(-factor))
+        for rows, values in zip(patch.rows.split(_BLOCK), patch.values.split(_BLOCK), strict=True):
+            total.index_add_(0, rows, before.index_select(0, rows).sub_(values), alpha=-factor)
     else:
         total.add_(weights[name] - before, alpha=factor)

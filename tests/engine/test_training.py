@@ -83,8 +83,30 @@ def test_a_patched_table_is_restored_for_the_next_client():
         assert model.base.weight.equal(table)
         model.base.weight.data[row] += 1
         if uploads:
-            assert pool.patch(table, model.state_dict()["base.weight"]).rows.tolist() == [row]
+            assert pool.patch(table, model.state_dict()["base.weight"], False).rows.tolist() == [row]
         pool.take_back()
+
+
+@pytest.mark.parametrize("other_write", [None, "dense step", "dense adagrad", "load"])
+def test_logged_rows_are_used_only_if_they_account_for_every_write(other_write, monkeypatch):
+    pool, table = ScratchPool(), torch.randn(60, 4)
+    model = pool.lend(Template(Bag(), torch.device("cpu"), torch.float32), {"base.weight": table})
+    weight, everywhere = model.base.weight, torch.ones(60, 4)
+    with torch.no_grad():
+        for optimizer, rows in (("sgd", [7, 3, 7]), ("adagrad", [9])):
+            gradient = torch.sparse_coo_tensor(
+                [rows], torch.ones(len(rows), 4), (60, 4), check_invariants=True
+            )
+            OPTIMIZERS[optimizer]([weight]).step([gradient], 0.1)
+        if other_write == "load":
+            ops.load(model, {"base.weight": everywhere})
+        elif other_write:
+            OPTIMIZERS["adagrad" if "adagrad" in other_write else "sgd"]([weight]).step([everywhere], 0.1)
+        else:
+            monkeypatch.delattr(RowPatch, "between")
+    patch = pool.patch(table, weight.detach(), trusts_log=True)
+    assert patch.rows.tolist() == (list(range(60)) if other_write else [3, 7, 9])
+    assert table.index_copy(0, patch.rows, patch.values).equal(weight)
 
 
 def test_a_client_smaller_than_a_batch_trains():

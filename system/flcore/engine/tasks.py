@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -172,7 +173,8 @@ def _patched(sent: Any, received: Any, station: Station, workspace: Workspace) -
         and name in received
         and sent[name].shape == received[name].shape
     ]
-    return {**sent, **{name: workspace.scratch.patch(received[name], sent[name]) for name in tables}}
+    patch = partial(workspace.scratch.patch, trusts_log=station.job.is_built_in)  # Ours never use `.data`.
+    return {**sent, **{name: patch(received[name], sent[name]) for name in tables}}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from flcore.engine.identity import is_users
 from flcore.errors import UsageError
+from flcore.machine import in_huge_pages
 from flcore.trees import bytes_of
 
 _LENGTH = struct.Struct("<Q")
@@ -43,7 +44,7 @@ class _Unpickler(pickle.Unpickler):
     def persistent_load(self, pid: Any) -> Tensor:
         key, dtype, shape = pid
         if key not in self.tensors:
-            self.tensors[key] = torch.empty(shape, dtype=dtype)
+            self.tensors[key] = in_huge_pages(torch.empty(shape, dtype=dtype))
         return self.tensors[key]
 
 

@@ -22,7 +22,7 @@ def place(model: M, device: torch.device | str, dtype: torch.dtype) -> M:
     on_cpu = torch.device(device).type == "cpu"
     has_onednn = torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
     for layer in model.modules():
-        if not on_cpu and type(layer).forward in _RECURRENT:
+        if not on_cpu and isinstance(layer, nn.RNNBase) and type(layer).forward in _RECURRENT:
             setattr(layer, "forward", partial(_differentiable_forward, layer))  # noqa: B010
         if isinstance(layer, Conv2d) and on_cpu and layer.reads_taps_apart:
             layer.weight.data = layer.weight.data.permute(2, 3, 0, 1).contiguous().permute(2, 3, 0, 1)

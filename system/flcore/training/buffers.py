@@ -14,7 +14,7 @@ class Number(Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     __iadd__, __isub__, __imul__ = Tensor.__add__, Tensor.__sub__, Tensor.__mul__
-    __itruediv__, __ipow__ = Tensor.__truediv__, Tensor.__pow__
+    __itruediv__, __ipow__ = Tensor.__truediv__, Tensor.__pow__  # type: ignore[assignment]
 
 
 def distinct(tree: Tree) -> list[Tensor]:

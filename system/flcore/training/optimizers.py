@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from flcore.ops import Rate, descend
+from flcore.patches import RowLog
 
 
 class SGD:
@@ -48,6 +49,7 @@ class SGD:
             self.move(touched, [grad._values()], rate, *its_history)
             for whole, (part,) in zip(wholes, parts, strict=True):
                 whole.index_copy_(0, rows, part)
+            RowLog.note(parameter, rows)
 
 
 class Momentum(SGD):
@@ -81,6 +83,9 @@ class Adagrad(SGD):
             parameters, [grad.contiguous() for grad in grads], history[0], [torch.ones(())] * len(grads),
             lr=rate, lr_decay=0, weight_decay=0, eps=1e-10, maximize=False,
         )  # fmt: skip
+        torch.autograd.graph.increment_version(
+            parameters
+        )  # The kernel does not, and a `RowLog` counts writes.
 
 
 class Adam(SGD):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from flcore.errors import UsageError
 from flcore.models import place
 from flcore.ops import Weights, replica
-from flcore.patches import RowPatch
+from flcore.patches import RowLog, RowPatch
 from flcore.training.anatomy import Anatomy
 from flcore.trees import Tree, copy_all, map_leaves
 
@@ -40,6 +40,10 @@ class _Copy:
     def __init__(self, module: nn.Module) -> None:
         self.anatomy = Anatomy(module.eval())
         self.tensors = module.state_dict(keep_vars=True)
+        tables = {
+            id(part.weight) for part in self.anatomy.parts if isinstance(part, nn.Embedding | nn.EmbeddingBag)
+        }
+        self._tables = {name: tensor for name, tensor in self.tensors.items() if id(tensor) in tables}
         stored = set(map(id, self.tensors.values()))
         self._unsaved = [buffer for buffer in module.buffers() if id(buffer) not in stored]
         self._unsaved_values = [buffer.clone() for buffer in self._unsaved]
@@ -57,6 +61,7 @@ class _Copy:
         return self.anatomy.is_current() and self.anatomy.fingerprint() == self._as_built[0]
 
     def load(self, weights: dict[str, Tensor], stays_unchanged: bool) -> None:
+        sources = [(table, weights[name]) for name, table in self._tables.items()]
         held = self._held
         unchanging = self.anatomy.parameters if stays_unchanged else ()
         self._held = {name: weakref.ref(weights[name]) for name in unchanging}
@@ -71,6 +76,8 @@ class _Copy:
                 self.tensors[name].detach().index_copy_(0, rows, weights.pop(name).index_select(0, rows))
         targets = [self.tensors[name] for name in weights]
         copy_all([*targets, *self._unsaved], [*weights.values(), *self._unsaved_values])
+        for table, source in sources:
+            RowLog(table, source)
 
 
 @dataclass
@@ -107,16 +114,17 @@ class ScratchPool:
         lent.load(weights, stays_unchanged)
         return lent.anatomy.module
 
-    def patch(self, before: Tensor, after: Tensor) -> RowPatch:
+    def patch(self, before: Tensor, after: Tensor, trusts_log: bool) -> RowPatch:
         """The rows in which a table differs, once the borrower has finished with it.
 
         If `after` is a scratch model's own, lending it with `before` again restores just those rows.
         """
-        patch = RowPatch.between(before, after)
-        for one in (one for shelf in self._shelves.values() for one in shelf.copies):
-            for name, tensor in one.tensors.items():
-                if tensor.is_set_to(after):
-                    one.patched[name] = weakref.ref(before), patch.rows
+        copies = (one for shelf in self._shelves.values() for one in shelf.copies)
+        holders = [(one, name) for one in copies for name, t in one.tensors.items() if t.is_set_to(after)]
+        logged = [RowLog.patch(one.tensors[name], before) for one, name in holders if trusts_log]
+        patch = next(iter(logged), None) or RowPatch.between(before, after)
+        for one, name in holders:
+            one.patched[name] = weakref.ref(before), patch.rows
         return patch
 
     def take_back(self) -> None:

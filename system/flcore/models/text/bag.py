@@ -29,8 +29,12 @@ class _MeanOfWords(nn.Module):
         # A dense gradient dwarfs what `embedding_bag` saves, and only the plain way has second derivatives.
         if is_eager_cpu(tokens) and (table.sparse or not torch.is_grad_enabled()):
             starts = lengths.cumsum(0) - lengths
-            return functional.embedding_bag(tokens[real], table.weight, starts, sparse=table.sparse)
-        return (table(tokens) * real.unsqueeze(2)).sum(1) / lengths.unsqueeze(1)
+            sums = functional.embedding_bag(
+                tokens[real], table.weight, starts, mode="sum", sparse=table.sparse
+            )
+        else:
+            sums = (table(tokens) * real.unsqueeze(2)).sum(1)
+        return sums / lengths.unsqueeze(1)
 
 
 def fast_text(spec: DataSpec, options: ModelOptions) -> Model:
