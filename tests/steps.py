@@ -42,6 +42,13 @@ def writes_through_data(self, model, msg):
     _shift_head(model, total)
 
 
+@habit()
+def writes_to_its_state_through_data(self, model, msg):
+    self.state.total = vars(self.state).get("total", self.zeros())
+    self.fit(model, loss=_summing_through_data, inputs={"total": self.state.total})
+    _shift_head(model, self.state.total)
+
+
 def _normalised(model, batch, mean, variance):
     features = nn.functional.batch_norm(model.base(batch.x), mean, variance, training=True)
     return nn.functional.cross_entropy(model.head(features), batch.y)

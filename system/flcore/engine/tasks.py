@@ -118,7 +118,8 @@ class ClientTask(Task):
         client.state, client.round = State(**state), self.round
         message = moved({**shared, **self.private}, device)
         seed_everything((job.seed, self.round, self.client, hook, "call"), device)
-        workspace.read_only = [state, message, client.initial]
+        # A user's step may write to its state through `.data`, which takes effect on a CPU.
+        workspace.read_only = [message, client.initial, state if job.is_built_in else ()]
         with read_only([state, message], f"{type(client).__name__}.{hook}"):
             yield client, message
 

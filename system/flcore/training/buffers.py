@@ -45,7 +45,7 @@ class Buffers:
             yield
         finally:
             _swapped(tree, dict(zip(map(id, self._buffers), given, strict=True)))
-        copy_all(writable, [buffer_of[id(tensor)] for tensor in writable])
+        copy_all([tensor.data for tensor in writable], [buffer_of[id(tensor)] for tensor in writable])
         self._written |= {i for i, buffer in enumerate(self._buffers) if buffer._version != versions[i]}
         # So that writing to a message or to stored state is refused, as it is without buffers.
         torch.autograd.graph.increment_version([given[i] for i in self._written])

@@ -79,7 +79,7 @@ class Workspace:
         """Of the steps of each training pass, for a client that the simulation cuts short."""
         self.steps = 0
         self.read_only: Tree = ()
-        """What the client at work has not made itself, and other lanes may be reading."""
+        """What a recorded step may take as inputs, but never has copied back."""
         self._replayer = Replayer(record, self.scratch, self.notes.append) if record else None
 
     @property
