@@ -1,14 +1,17 @@
-"""Stand-ins for a GPU, so that everything above the CUDA calls runs on a CPU."""
+"""A quick stand-in for a card, for policies and for what can be recorded. `emulation` is the faithful one."""
 
-from contextlib import nullcontext
+from unittest import mock
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from flcore.executors.lanes import LaneExecutor
+from flcore.training import program
 from flcore.training.program import NotRecordableError
 from flcore.trees import map_tensors
+
+_TORCH_WITH_A_STILL_HOST = mock.Mock(wraps=torch, get_rng_state=lambda: torch.zeros(0))
 
 
 class _AllFake(TorchDispatchMode):
@@ -30,7 +33,8 @@ class FakeStream:
         self.card = card
 
     def current(self):
-        return nullcontext()
+        """The host's generator is this card's too, so a draw from it is not one on the host."""
+        return mock.patch.object(program, "torch", _TORCH_WITH_A_STILL_HOST)
 
     def mark(self):
         return lambda: None

@@ -165,6 +165,15 @@ def draws_from_numpy(self, model, msg):
     self.fit(model, loss=_mixing_up)
 
 
+def _jittered(model, batch):
+    return cross_entropy(model, batch) * torch.rand(())
+
+
+@habit("on the host")
+def draws_from_the_hosts_torch(self, model, msg):
+    self.fit(model, loss=_jittered)
+
+
 def _timed(model, batch):
     if batch.x.is_cuda:
         torch.cuda.synchronize()
