@@ -6,6 +6,7 @@ from flcore.config import Config
 from flcore.executors.cuda import cuda_settings
 from flcore.executors.devices import server_device
 from flcore.executors.opening import open_executor
+from flcore.trees import moved, tensors
 from tests import steps, toys
 from tests.comparing import assert_same_run, log_of, run
 from tests.tracing import Trace, assert_close
@@ -41,6 +42,10 @@ FEATURES = {
     "text": {"dataset": toys.clients("text", SIZES), "model": "LSTM", "feature_dim": 4, "batch_size": 4},
 }
 """Each adds to `SMALL`."""
+
+
+def state_of(trace):
+    return moved(tensors([trace.states[-1].server, trace.states[-1].clients]), "cpu")
 
 
 def trace_on_cards(algorithm, device_id="0", **flags):

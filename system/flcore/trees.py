@@ -70,6 +70,11 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
             torch._foreach_copy_(*group)
 
 
+def storage_of(tensor: Tensor) -> int:
+    """The same for a tensor and all its views."""
+    return tensor.untyped_storage().data_ptr()
+
+
 def bytes_of(tensor: Tensor) -> Any:
     """The memory of a contiguous tensor on the host, as an array of bytes."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()

@@ -27,7 +27,7 @@ class Machine:
         self.known_done = {}
         """The work that the host has waited for."""
         self.on_waiting = 0
-        self.waits = self.launches = 0
+        self.waits = 0
         self.capture = None
         self.memory_observers = []
         self.races = []
@@ -84,7 +84,6 @@ class Stream:
         """The last work of other streams on memory that this one may now hand out again."""
 
     def launch(self, reads, writes):
-        self.machine.launches += 1
         self.clock[self] = tick = self.clock.get(self, 0) + 1
         for block in reads:
             self.follow(block.written, "reads what another stream may still be writing")

@@ -14,11 +14,10 @@ from flcore.engine.federation import Federation
 from flcore.executors import lanes, wire
 from flcore.executors.serial import SerialExecutor
 from flcore.executors.session import Session
-from flcore.trees import moved, tensors
 from tests import steps, toys
 from tests.comparing import assert_same_run, log_of, run, weights_of
 from tests.emulation.driver import emulated
-from tests.on_cards import FEATURES, SMALL, check_feature, check_habit, trace_on_cards
+from tests.on_cards import FEATURES, SMALL, check_feature, check_habit, state_of, trace_on_cards
 from tests.tracing import Trace, assert_close, assert_same
 
 
@@ -28,10 +27,6 @@ def _quick_collections():
     gc.freeze()
     yield
     gc.unfreeze()
-
-
-def state_of(trace):
-    return moved(tensors([trace.states[-1].server, trace.states[-1].clients]), "cpu")
 
 
 @pytest.mark.parametrize("method", list(METHODS), ids=lambda method: method.name)

@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 from flcore.algorithms import METHODS
-from flcore.executors.opening import open_executor
-from flcore.trees import moved, tensors
 from tests import toys
 from tests.comparing import assert_same_run, log_of, run
+from tests.on_cards import state_of, trace_on_cards
 from tests.tracing import Trace, assert_close
 
 every_method = pytest.mark.parametrize("method", list(METHODS), ids=lambda method: method.name)
@@ -15,20 +14,14 @@ DRAW_ON_THE_DEVICE = ("FedGen", "FedCP", "CCVR", "FedNAS")
 """A card's generator gives other numbers than a CPU's."""
 
 
-def state_of(trace):
-    return moved(tensors([trace.states[-1].server, trace.states[-1].clients]), "cpu")
-
-
 @every_method
 def test_graphs_match_plain_steps_and_the_cpu(method):
     flags = toys.short_flags(method) | {"model": toys.tiny_with_batch_norm, "learning_rate_decay": True}
     flags = {"dataset": toys.clients(sizes=(47, 11, 8)), "local_learning_rate": 0.02} | flags
-    on_card = flags | {
-        "device": "cuda",
-        "server_device": "cuda:0",
-        "executor": lambda station: open_executor(station, print),
-    }
-    fast, plain = Trace(method.name, **on_card), Trace(method.name, cuda_graphs=False, **on_card)
+    fast, plain = (
+        trace_on_cards(method.name, **flags),
+        trace_on_cards(method.name, cuda_graphs=False, **flags),
+    )
     assert fast.notes == plain.notes
     for other in (plain,) if method.name in DRAW_ON_THE_DEVICE else (plain, Trace(method.name, **flags)):
         assert_close(state_of(fast), state_of(other), 1e-6)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from flcore.errors import RunError, UsageError
 from flcore.files import replacing
-from flcore.trees import Tree, bytes_of
+from flcore.trees import Tree, bytes_of, storage_of
 
 FORMAT_VERSION = 1
 
@@ -33,7 +33,7 @@ def write(path: Path, trees: Mapping[str, Tree]) -> None:
     def name_of(tensor: Tensor) -> str:
         if id(tensor) not in names:
             names[id(tensor)] = str(len(names))
-            address = tensor.untyped_storage().data_ptr()
+            address = storage_of(tensor)
             # safetensors refuses tensors that share memory.
             stored[names[id(tensor)]] = tensor.to("cpu", copy=address in storages)
             storages.add(address)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from flcore.data.spec import DataSpec
 from flcore.training.scratch import Template
+from flcore.trees import storage_of
 
 _SAMPLES = 2
 
@@ -12,7 +13,7 @@ _SAMPLES = 2
 def activation_bytes(template: Template, spec: DataSpec) -> int:
     """What a forward pass keeps of each sample for the backward pass."""
     model, kept = template.copy().eval(), {}
-    weights = {tensor.untyped_storage().data_ptr() for tensor in model.state_dict().values()}
+    weights = {storage_of(tensor) for tensor in model.state_dict().values()}
 
     def note(tensor: Tensor) -> Tensor:
         if not tensor.is_sparse and (storage := tensor.untyped_storage()).data_ptr() not in weights:

@@ -83,9 +83,8 @@ class Adagrad(SGD):
             parameters, [grad.contiguous() for grad in grads], history[0], [torch.ones(())] * len(grads),
             lr=rate, lr_decay=0, weight_decay=0, eps=1e-10, maximize=False,
         )  # fmt: skip
-        torch.autograd.graph.increment_version(
-            parameters
-        )  # The kernel does not, and a `RowLog` counts writes.
+        # The kernel does not, and a `RowLog` counts writes.
+        torch.autograd.graph.increment_version(parameters)
 
 
 class Adam(SGD):

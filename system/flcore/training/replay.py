@@ -17,7 +17,7 @@ from flcore.training.program import NotRecordableError, Program, Recorder, Stage
 from flcore.training.samples import Chunk, Samples
 from flcore.training.scratch import ScratchPool
 from flcore.training.update import Operands, Rule, Update
-from flcore.trees import Tree, leaves, map_leaves, tensors
+from flcore.trees import Tree, leaves, map_leaves, storage_of, tensors
 
 _MOST_PROGRAMS = 32
 _KEEPS_CHANGING = (
@@ -112,9 +112,9 @@ class Replayer:
         return rule, structure, *map(describe, leaves([model, operands]))
 
     def _refuse_views_of(self, modules: list[nn.Module], operands: Operands) -> None:
-        if views := {_storage(tensor) for tensor in tensors(operands) if self._scratch.owns(tensor)}:
+        if views := {storage_of(tensor) for tensor in tensors(operands) if self._scratch.owns(tensor)}:
             weights = tensors([module.state_dict() for module in modules])
-            if not views.isdisjoint(map(_storage, weights)):
+            if not views.isdisjoint(map(storage_of, weights)):
                 raise NotRecordableError("its inputs or its anchor share memory with its model; clone them")
 
 
@@ -127,12 +127,8 @@ def _writable(operands: Operands, read_only: Tree) -> list[Tensor]:
     """The inputs that are the client's own. Each gets a buffer, so none may be a view of another."""
     if not (given := [tensor for tensor in distinct(operands["inputs"]) if not isinstance(tensor, Number)]):
         return []
-    shared, users = set(map(_storage, tensors(read_only))), Counter(map(_storage, distinct(operands)))
-    own = [tensor for tensor in given if tensor.numel() and _storage(tensor) not in shared]
-    if any(users[_storage(tensor)] > 1 for tensor in own):
+    shared, users = set(map(storage_of, tensors(read_only))), Counter(map(storage_of, distinct(operands)))
+    own = [tensor for tensor in given if tensor.numel() and storage_of(tensor) not in shared]
+    if any(users[storage_of(tensor)] > 1 for tensor in own):
         raise NotRecordableError("its inputs share memory with each other or with its anchor; clone them")
     return [tensor for tensor in own if tensor.is_contiguous() or all(tensor.stride())]
-
-
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()

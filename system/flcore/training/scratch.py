@@ -15,7 +15,7 @@ from flcore.models import place
 from flcore.ops import Weights, replica
 from flcore.patches import RowLog, RowPatch
 from flcore.training.anatomy import Anatomy
-from flcore.trees import Tree, copy_all, map_leaves
+from flcore.trees import Tree, copy_all, map_leaves, storage_of
 
 
 class Template:
@@ -105,7 +105,7 @@ class ScratchPool:
             self._anatomies = {
                 part: self._anatomies.get(part) for one in copies for part in one.anatomy.parts
             }
-            self._storages = {t.untyped_storage().data_ptr() for one in copies for t in one.tensors.values()}
+            self._storages = {storage_of(t) for one in copies for t in one.tensors.values()}
         lent = shelf.copies[shelf.lent]
         shelf.lent += 1
         weights = dict(template.initial)
@@ -135,7 +135,7 @@ class ScratchPool:
         return module in self._anatomies
 
     def owns(self, tensor: Tensor) -> bool:
-        return tensor.untyped_storage().data_ptr() in self._storages
+        return storage_of(tensor) in self._storages
 
     def anatomy(self, module: nn.Module) -> Anatomy:
         """Of any module; for the pool's own, the same object for as long as it is true."""
